@@ -1,0 +1,1 @@
+"""The CPU back end: Numba kernels on a thread pool of our own."""

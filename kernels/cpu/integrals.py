@@ -1,0 +1,245 @@
+"""Two-electron integrals from libcint, evaluated on the pool's threads without the GIL.
+
+libcint writes the shell quartet (ij|kl) in column-major order. With `a` numbering the products of
+functions of the shell pair ij, i fastest, and `b` those of kl, element (a, b) lies at `a + rows b`.
+
+Only the pairs p >= q are evaluated, and a pair (i, j) stands for (j, i) too. Each of the three
+coincidences i = j, k = l and p = q therefore halves an integral, which is exact.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu.emit import I32, I64, Emitter, operation
+from sparsekit.kernels.cpu.jit import inlined
+from sparsekit.kernels.cpu.pool import parallel
+from sparsekit.kernels.cpu.simd import raw, shift
+from sparsekit.kernels.cpu.team import fork
+
+LANES = 8
+"""Rows in a panel of a store. Saved files depend on it."""
+
+HEADER = 8
+"""Doubles at the start of a task's scratch, which hold the four shell numbers."""
+
+
+class Library(NamedTuple):
+    """The addresses of an `int2e` function and of its optimiser, and the molecule's tables.
+
+    A task's scratch is `HEADER` doubles, `block` for one quartet, and then libcint's work space.
+    """
+
+    function: int
+    optimizer: int
+    atm: NDArray[np.int32]
+    bas: NDArray[np.int32]
+    env: NDArray[np.float64]
+    block: int
+
+
+class PairTable(NamedTuple):
+    """Shell pairs by falling bound. Pair p's products of functions start at `offsets[p]`."""
+
+    shells: NDArray[np.int32]
+    bounds: NDArray[np.float64]
+    offsets: NDArray[np.int64]
+
+
+@operation(lambda library, scratch, bra, ket: types.boolean)
+def _evaluate(e: Emitter, kind: Any, library: Any, scratch: Any, bra: Any, ket: Any) -> Any:
+    """Put (bra|ket) at `scratch[HEADER:]`, and return False if it is all zeros.
+
+    `bra` and `ket` point at two shell numbers each. The C function's arguments are
+    `(out, dims, shls, atm, natm, bas, nbas, env, opt, cache)`.
+    """
+    builder = e.builder
+    function, optimizer, *tables, block = (builder.extract_value(library[1], i) for i in range(6))
+    atm, bas, env = (
+        e.context.make_array(table_type)(e.context, builder, table)
+        for table_type, table in zip(library[0].types[2:5], tables, strict=True)
+    )
+    natm, nbas = (builder.trunc(builder.extract_value(t.shape, 0), I32) for t in (atm, bas))
+    shells = builder.bitcast(scratch[1], I32.as_pointer())
+    for at in range(4):
+        shell = builder.load(builder.gep((bra, ket)[at // 2][1], [I64(at % 2)]))
+        builder.store(shell, builder.gep(shells, [I64(at)]))
+    out = builder.gep(scratch[1], [I64(HEADER)])
+    optimizer, cache = builder.inttoptr(optimizer, out.type), builder.gep(out, [block])
+    dims = shells.type(None)
+    arguments = [out, dims, shells, atm.data, natm, bas.data, nbas, env.data, optimizer, cache]
+    prototype = ir.FunctionType(I32, [argument.type for argument in arguments])
+    found = builder.call(builder.inttoptr(function, prototype.as_pointer()), arguments)
+    return builder.icmp_signed("!=", found, I32(0))
+
+
+@operation(lambda counter: types.int64)
+def _claim(e: Emitter, kind: Any, counter: Any) -> Any:
+    """`counter[0]`, which is raised by one atomically."""
+    return e.builder.atomic_rmw("add", counter[1], I64(1), "monotonic")
+
+
+@inlined
+def _share(shells: Any, p: int, q: int) -> float:
+    """One over the number of ways in which the quartet coincides with its own permutations."""
+    bra = 0.5 if shells[2 * p] == shells[2 * p + 1] else 1.0
+    ket = 0.5 if shells[2 * q] == shells[2 * q + 1] else 1.0
+    return bra * ket * (0.5 if p == q else 1.0)
+
+
+@parallel
+def diagonal(work: Any, library: Any, scratch: Any, shells: Any, sizes: Any, out: Any) -> None:
+    """`out[p]` = the largest |(ab|ab)| of the pair `shells[p]`, which has `sizes[p]` products."""
+    task, tasks = fork(work)
+    mine = shift(raw(scratch), task * scratch.shape[1])
+    for p in range(task, len(out), tasks):
+        pair, largest = shift(raw(shells), 2 * p), 0.0
+        if _evaluate(library, mine, pair, pair):
+            for a in range(sizes[p]):
+                value = abs(mine[HEADER + a * (sizes[p] + 1)])
+                if value > largest or value != value:
+                    largest = value
+        out[p] = largest
+
+
+@parallel
+def fill(
+    work: Any, library: Any, scratch: Any, pairs: Any, band: Any, panels: Any, rows: Any
+) -> None:
+    """Write the quartets (p, band[0][p] <= q < band[1][p]) into zeroed `staircase.Panels`.
+
+    Tasks take p from the counter `rows[0]` until it reaches `rows[1]`.
+    """
+    task = fork(work)[0]
+    mine = shift(raw(scratch), task * scratch.shape[1])
+    shells, offsets, doubles, singles = raw(
+        (pairs.shells, pairs.offsets, panels.doubles, panels.singles)
+    )
+    double_starts, single_starts = raw((panels.double_starts, panels.single_starts))
+    for _ in range(rows[1]):
+        p = _claim(raw(rows))
+        if p >= rows[1]:
+            break
+        height = offsets[p + 1] - offsets[p]
+        for q in range(band[0][p], band[1][p]):
+            if not _evaluate(library, mine, shift(shells, 2 * p), shift(shells, 2 * q)):
+                continue
+            share = _share(shells, p, q)
+            for a in range(height):
+                panel, lane = divmod(offsets[p] + a, LANES)
+                in_double = double_starts[panel + 1] - double_starts[panel]
+                for b in range(offsets[q + 1] - offsets[q]):
+                    value = share * mine[HEADER + a + height * b]
+                    place = (offsets[q] + b - panels.first_columns[panel]) * LANES + lane
+                    if place < in_double:
+                        doubles[double_starts[panel] + place] = value
+                    else:
+                        singles[single_starts[panel] + place - in_double] = value
+
+
+@inlined
+def _weight(largest: Any, bra: Any, ket: Any, with_j: bool, with_k: bool) -> float:
+    """The largest element of a density that the quartet multiplies."""
+    count, weights = len(largest), raw(largest)
+    first, second = shift(weights, bra[0] * count), shift(weights, bra[1] * count)
+    weight = max(first[bra[1]], weights[ket[0] * count + ket[1]]) if with_j else 0.0
+    if with_k:
+        weight = max(weight, first[ket[0]], first[ket[1]], second[ket[0]], second[ket[1]])
+    return weight
+
+
+@parallel
+def count_weighted(
+    work: Any, pairs: Any, cuts: Any, largest: Any, cutoff: float, rows: Any, out: Any
+) -> None:
+    """`out[p]` = how many quartets (p, q < cuts[p]) exceed `cutoff` in J or K, as in `contract`.
+
+    This is done for `rows[0] <= p < rows[1]`, and evaluates no integral.
+    """
+    task, tasks = fork(work)
+    shells, bounds = raw((pairs.shells, pairs.bounds))
+    for p in range(rows[0] + task, rows[1], tasks):
+        bra, found = shift(shells, 2 * p), 0
+        for q in range(cuts[p]):
+            weight = _weight(largest, bra, shift(shells, 2 * q), True, True)
+            found += bounds[p] * bounds[q] * weight > cutoff
+        out[p] = found
+
+
+@inlined
+def _add_coulomb(block: Any, share: float, rows: Any, columns: Any, d: Any, J: Any) -> None:
+    at = 0
+    for column in range(columns[0], columns[1]):
+        down, across = share * d[column], 0.0
+        for row in range(rows[0], rows[1]):
+            J[row] += block[at] * down
+            across += block[at] * d[row]
+            at += 1
+        J[column] += share * across
+
+
+@inlined
+def _add_exchange(
+    block: Any, share: float, rows: Any, columns: Any, ends: Any, n: int, D: Any, K: Any
+) -> None:
+    at = 0
+    for column in range(columns[0], columns[1]):
+        c, d = ends[2 * column], ends[2 * column + 1]
+        for row in range(rows[0], rows[1]):
+            a, b, value = ends[2 * row] * n, ends[2 * row + 1] * n, share * block[at]
+            K[a + c] += value * D[b + d]
+            K[a + d] += value * D[b + c]
+            K[b + c] += value * D[a + d]
+            K[b + d] += value * D[a + c]
+            at += 1
+
+
+@parallel
+def contract(
+    work: Any,
+    first_turn: int,
+    sums: Any,
+    turns: int,
+    library: Any,
+    scratch: Any,
+    pairs: Any,
+    band: Any,
+    cuts: Any,
+    functions: Any,
+    densities: Any,
+    packed: Any,
+    largest: Any,
+    cutoff: float,
+    with_j: bool,
+    with_k: bool,
+) -> None:
+    """What `staircase.contract` sums, for the quartets (p, q < cuts[p]) outside `band`.
+
+    They are evaluated here, unless their bound times the elements of `largest`, (shells, shells),
+    that they meet is at most `cutoff`. `densities` is (count, n, n), `packed` (count, m) and `sums`
+    (tasks, count, m + n²). A task takes every `turns`-th p, from `first_turn + task`.
+    """
+    task = fork(work)[0]
+    mine = shift(raw(scratch), task * scratch.shape[1])
+    shells, bounds, offsets, ends = raw((pairs.shells, pairs.bounds, pairs.offsets, functions))
+    (count, m), n = packed.shape, densities.shape[1]
+    for p in range(first_turn + task, len(cuts), turns):
+        bra, rows = shift(shells, 2 * p), (offsets[p], offsets[p + 1])
+        for q in range(cuts[p]):
+            if band[0][p] <= q < band[1][p]:
+                continue
+            ket, columns = shift(shells, 2 * q), (offsets[q], offsets[q + 1])
+            if bounds[p] * bounds[q] * _weight(largest, bra, ket, with_j, with_k) <= cutoff:
+                continue
+            if not _evaluate(library, mine, bra, ket):
+                continue
+            block, share = shift(mine, HEADER), _share(shells, p, q)
+            for which in range(count):
+                J = shift(raw(sums), (task * count + which) * (m + n * n))
+                _add_coulomb(block, share, rows, columns, shift(raw(packed), which * m), J)
+                if with_k:
+                    D = shift(raw(densities), which * n * n)
+                    _add_exchange(block, share, rows, columns, ends, n, D, shift(J, m))

@@ -1,0 +1,105 @@
+"""Numba compilation with the options and the disk cache that every CPU kernel shares.
+
+Numba's own cache does not serve here: it misses edits to helpers in other files, its index can
+pair a signature with the wrong code when processes compile at once, and it raises where no folder
+is writable. This one keeps a file for each signature, named by a hash of all that went into it.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba.extending
+from numba.core import caching, compiler, serialize
+from numba.misc.appdirs import user_cache_dir
+
+# Kernels allocate nothing, so they do without reference counts, on which threads would contend.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_HELPER_MODULES = ("emit", "jit", "ranges", "simd", "sliced", "team")
+
+
+def compiled(function: Callable[..., Any], *, c_callable: bool = False) -> Any:
+    """Compile on first use for calls from Python, which release the GIL, and cache the result.
+
+    A factory may close over integers to specialise a kernel; each variant is cached by itself.
+    """
+    constants = [cell.cell_contents for cell in function.__closure__ or ()]
+    # Variants need distinct symbols, or code loaded from the cache could link to the wrong one.
+    function.__qualname__ += "".join(f"_{constant:d}" for constant in constants)
+    dispatcher = numba.njit(no_cfunc_wrapper=not c_callable, **_OPTIONS)(function)
+    dispatcher._cache = _DiskCache(function)
+    return dispatcher
+
+
+def intrinsic(definition: Callable[..., Any]) -> Any:
+    """A function for kernels that emits its own LLVM code, and can see constant arguments."""
+    return numba.extending.intrinsic(prefer_literal=True)(definition)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper that only kernels call."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
+        function
+    )
+
+
+class _DiskCache(caching.NullCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        for path in self._paths(signature, context.codegen()):
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            checksum, payload = content[:32], content[32:]
+            if hashlib.sha256(payload).digest() == checksum:
+                return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:
+            raise TypeError(f"{self._function.__qualname__} holds addresses and cannot be cached")
+        payload = serialize.dumps(result._reduce())
+        for path in self._paths(signature, result.codegen):
+            draft = path.with_suffix(f".{uuid.uuid4().hex}")
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+                draft.replace(path)
+                return
+            except OSError:
+                with suppress(OSError):
+                    draft.unlink()
+
+    def _paths(self, signature: Any, codegen: Any) -> list[Path]:
+        source = Path(self._function.__code__.co_filename)
+        identity = (
+            self._function.__qualname__,
+            str(signature),
+            codegen.magic_tuple(),
+            numba.__version__,
+            sys.version,
+            _digest(source),
+        )
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        name = f"{source.stem}.{self._function.__name__}.{key}.nbc"
+        if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+            return [Path(chosen, "sparsekit", name)]
+        return [source.parent / "__pycache__" / name, Path(user_cache_dir("sparsekit"), name)]
+
+
+@cache
+def _digest(source: Path) -> str:
+    """A hash of a kernel's file and of the files whose helpers any kernel may inline."""
+    shared = [Path(__file__).with_name(f"{name}.py") for name in _HELPER_MODULES]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (source, *shared))).hexdigest()

@@ -1,0 +1,107 @@
+"""What the CPU layouts share: turning any operands into the two calls that their kernels take."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu.pool import task_count
+from sparsekit.kernels.cpu.simd import REGISTER_BYTES
+from sparsekit.kernels.cpu.vector import sum_tasks
+from sparsekit.kernels.interface import Packed
+
+KERNEL_DTYPES = frozenset(map(np.dtype, "fdFD"))
+
+
+class CpuMatrix(Packed):
+    """A matrix in host memory. Its values may be of a narrower kernel type than its operands."""
+
+    work: int
+    """The cost of one product with a vector, in stored entries and rows."""
+
+    @abstractmethod
+    def _spmv(
+        self,
+        tasks: int,
+        x: NDArray[Any],
+        out: NDArray[Any],
+        alpha: complex,
+        beta: complex,
+        against: NDArray[Any],
+        sums: NDArray[Any],
+    ) -> None:
+        """`out[j] = alpha A x[j] + beta out[j]` for each row j of `x`.
+
+        Unless `sums` is empty, each task also leaves its part of `against[j]ᴴ out[j]` in
+        `sums[task, j]`, while `out` is still in its cache.
+        """
+
+    @abstractmethod
+    def _spmm(self, dense: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
+        """`out = alpha A dense + beta out` for C-ordered operands of two or more columns."""
+
+    def multiply(
+        self,
+        dense: NDArray[Any],
+        out: NDArray[Any] | None = None,
+        alpha: complex = 1,
+        beta: complex = 0,
+    ) -> NDArray[Any]:
+        dense, dtype = for_kernels(dense), dense.dtype
+        if dtype not in KERNEL_DTYPES:
+            return scale_into(out, self.unpack() @ dense, alpha, beta)
+        if out is None:
+            result = out = np.empty((self.shape[0], *dense.shape[1:]), dtype)
+        elif np.may_share_memory(dense, out):
+            result = out.copy()
+        else:
+            result = for_kernels(out)
+        scalar: Any = complex if dtype.kind == "c" else float
+        if dense.ndim == 1 or dense.shape[1] == 1:
+            x, y = dense.reshape(1, len(dense)), result.reshape(1, len(result))
+            self._spmv(task_count(self.work), x, y, scalar(alpha), scalar(beta), y, y[:0])
+        elif result.size:
+            self._spmm(dense, result, scalar(alpha), scalar(beta))
+        if result is not out:
+            out[...] = result
+        return out
+
+    def apply(self, x: NDArray[Any], out: NDArray[Any], against: NDArray[Any] | None = None) -> Any:
+        tasks = task_count(self.work * len(x))
+        one, zero = (1 + 0j, 0j) if x.dtype.kind == "c" else (1.0, 0.0)
+        if against is None:
+            self._spmv(tasks, x, out, one, zero, out, out[:0])
+            return None
+        sums = np.empty((tasks, len(x)), x.dtype)
+        self._spmv(tasks, x, out, one, zero, against, sums)
+        return sum_tasks(sums)
+
+
+def scale_into(
+    out: NDArray[Any] | None, product: NDArray[Any], alpha: complex, beta: complex
+) -> NDArray[Any]:
+    """`alpha product + beta out`, for products whose kernel does not scale as it stores."""
+    if alpha != 1:
+        product *= alpha
+    if out is None:
+        return product
+    out[...] = product if beta == 0 else product + beta * out
+    return out
+
+
+def panel_registers(dense: NDArray[Any], most: int) -> int:
+    """The power of two of registers that holds a row of `dense`, but no more than `most`."""
+    needed = -(-dense.shape[1] * dense.itemsize // REGISTER_BYTES)
+    return min(1 << (needed - 1).bit_length(), most)
+
+
+def spmm_tasks(work: int, dense: NDArray[Any]) -> int:
+    """How many tasks a product with `dense` is worth, when one with a vector costs `work`."""
+    return task_count(work * (1 + dense.shape[1] * dense.itemsize // 64))
+
+
+def for_kernels(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """`array` as kernels need it, C-ordered and aligned, copied only if it is not."""
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.aligned else array.copy()

@@ -1,0 +1,89 @@
+"""Choosing the layout in which a matrix moves the fewest bytes, and copying it into that."""
+
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu import products
+from sparsekit.kernels.cpu.bsr import Bsr
+from sparsekit.kernels.cpu.csr import Csr
+from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels
+from sparsekit.kernels.cpu.slicing import Sliced
+from sparsekit.kernels.interface import HostMatrix, Packed, Scalars, Vectors
+
+# With fewer entries a product takes microseconds in any layout, and inspection would not pay.
+_WORTH_INSPECTING: Final = 2_000
+
+
+def pack(matrix: HostMatrix, dtype: np.dtype[Any], layout: str) -> Packed:
+    """A copy of a valid CSR or BSR matrix with values of type `dtype`."""
+    if dtype != matrix.dtype:
+        _check_holds(dtype, matrix.data)
+    if dtype not in KERNEL_DTYPES:
+        return Unpacked(matrix._with_data(matrix.data.astype(dtype)))
+    stored = matrix.indptr[-1]
+    narrow = max(stored, *matrix.shape) < 1 << 31
+    index_dtype = np.dtype(np.int32 if narrow else np.int64)
+    data = for_kernels(matrix.data[:stored], dtype)
+    indices = for_kernels(matrix.indices[:stored], index_dtype)
+    indptr = for_kernels(matrix.indptr, index_dtype)
+    if matrix.format == "bsr":
+        return Bsr(matrix.shape, matrix.blocksize, data.flatten(), indices.copy(), indptr.copy())
+    if layout == "auto" and stored >= _WORTH_INSPECTING:
+        if blocks := Bsr.hidden_in(matrix.shape, data, indices, indptr):
+            return blocks
+        if matrix.shape[1] < 1 << 32:
+            return Sliced.from_csr(matrix.shape, data, indices, indptr)
+    return Csr(matrix.shape, data.copy(), indices.copy(), indptr.copy())
+
+
+def _check_holds(dtype: np.dtype[Any], values: NDArray[Any]) -> None:
+    """Refuse a type that the CPU cannot multiply in, or that would wrap or overflow a value."""
+    if dtype.kind not in "biufc" or dtype.char == "e" or not dtype.isnative:
+        raise TypeError(
+            f"dtype is {dtype}, which 'cpu' does not multiply in; expected float32, float64, "
+            "complex64, complex128, or another type that SciPy's formats hold"
+        )
+    if np.can_cast(values.dtype, dtype):
+        return
+    with np.errstate(over="ignore"):
+        narrowed = values.astype(dtype)
+    is_whole = dtype.kind in "iu"
+    lost = narrowed != values if is_whole else np.isinf(narrowed) & np.isfinite(values)
+    if lost.any():
+        raise ValueError(
+            f"the matrix holds {values[lost][0]}, which overflows {dtype}; choose a wider dtype, "
+            "or scale the matrix first"
+        )
+
+
+class Unpacked(Packed):
+    """Integers, booleans or extended precision, which no layout holds, kept as SciPy has them."""
+
+    def __init__(self, matrix: HostMatrix) -> None:
+        self.shape, self.dtype, self.layout = matrix.shape, matrix.dtype, matrix.format
+        self._matrix = matrix
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self._matrix, name).nbytes for name in ("data", "indices", "indptr"))
+
+    def multiply(
+        self,
+        dense: NDArray[Any],
+        out: NDArray[Any] | None = None,
+        alpha: complex = 1,
+        beta: complex = 0,
+    ) -> NDArray[Any]:
+        return products.multiply(self._matrix, dense, out, alpha, beta)
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
+        raise TypeError(f"solvers iterate in floating point, not in {self.dtype}")
+
+    def with_values(self, values: NDArray[Any]) -> "Unpacked":
+        data = np.array(values).reshape(self._matrix.data.shape)
+        return Unpacked(self._matrix._with_data(data, copy=False))
+
+    def unpack(self) -> HostMatrix:
+        return self._matrix.copy()

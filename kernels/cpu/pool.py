@@ -1,0 +1,174 @@
+"""The thread pool: how many threads there are, their life cycle, and launching a kernel on them.
+
+Numba's own threading layers abort in a forked child (GNU OpenMP) or under several Python threads
+(workqueue), so kernels are serial functions of a task number, and `team` spreads the tasks.
+"""
+
+import atexit
+import ctypes
+import operator
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from sparsekit.kernels.cpu import team
+from sparsekit.kernels.cpu.jit import compiled
+
+TASK_SIZE: Final = 1 << 14
+"""The least work worth a task, counted in stored entries or vector elements: some 10 µs."""
+
+_FEWEST_TASKS: Final = 4
+_MOST_TASKS: Final = 256
+_ALONE: Final = (0, 0, 1)
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_release_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
+    ("PyThread_release_lock", ctypes.pythonapi)
+)
+
+
+def get_num_threads() -> int:
+    """Return how many threads the CPU kernels use.
+
+    Unless `set_num_threads` has fixed it, that is the environment's `SPARSEKIT_NUM_THREADS`, or
+    else the number of CPUs that this process may run on, capped by `OMP_NUM_THREADS`.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> sk.get_num_threads() >= 1
+    True
+    """
+    if _pool.requested is not None:
+        return _pool.requested
+    if setting := os.environ.get("SPARSEKIT_NUM_THREADS", "").strip():
+        if not setting.isdecimal() or int(setting) < 1:
+            raise ValueError(f"SPARSEKIT_NUM_THREADS is {setting!r}; expected a positive integer")
+        return int(setting)
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    # Job schedulers and joblib set this to keep their workers from oversubscribing the machine.
+    cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cpus, int(cap)) if cap.isdecimal() and int(cap) > 0 else cpus
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set how many threads the CPU kernels use, for the whole process.
+
+    Parameters
+    ----------
+    count : int or None
+        At least 1, or None for the default that `get_num_threads` describes.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> sk.set_num_threads(1)
+    >>> sk.get_num_threads()
+    1
+    >>> sk.set_num_threads(None)
+    """
+    if count is not None and (count := operator.index(count)) < 1:
+        raise ValueError(f"count is {count}; expected at least 1 thread, or None for the default")
+    _pool.requested = count
+    _pool.stop()
+
+
+def task_count(work: int) -> int:
+    """How many tasks to cut `work` into. The thread count plays no part, so sums never vary."""
+    tasks = work // TASK_SIZE
+    return 1 if tasks < _FEWEST_TASKS else min(tasks, _MOST_TASKS)
+
+
+def parallel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a kernel that opens with `task, tasks = fork(work)`. Call it with `tasks` for `work`.
+
+    The call raises `IndexError` if any task raised.
+    """
+    kernel = compiled(function)
+
+    def launch(tasks: int, *arguments: Any) -> None:
+        kernel(_ALONE if tasks == 1 else (_pool.address or _pool.start(), -1, tasks), *arguments)
+
+    return launch
+
+
+class _Pool:
+    """The process's one team of workers, started by the first kernel that is large enough."""
+
+    def __init__(self) -> None:
+        self.requested: int | None = None
+        # A kernel in another thread may still be using a team that has stopped, so all are kept.
+        self._teams: list[np.ndarray[Any, np.dtype[np.int64]]] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh, as a forked child must: it inherits none of the threads."""
+        self.address = 0
+        self._workers: list[threading.Thread] = []
+        self._guard = threading.Lock()
+
+    def start(self) -> int:
+        with self._guard:
+            if not self.address:
+                self.address = self._new_team(get_num_threads())
+            return self.address
+
+    def stop(self) -> None:
+        with self._guard:
+            if self.address:
+                self.address = 0
+                words = self._teams[-1]
+                words[team.STOP // 8] = 1
+                for seat in range(1, len(self._workers) + 1):
+                    _release_lock(int(words[_alarm(seat)]))
+                while self._workers:
+                    self._workers.pop().join()
+
+    def _new_team(self, threads: int) -> int:
+        words = np.zeros((team.SEATS + threads * team.LINE) // 8, np.int64)
+        self._teams.append(words)
+        team.dispatch.compile(signature := (types.int64,) * 4)
+        code = team.dispatch.overloads[signature]
+        entry = code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name)
+        words[team.DISPATCH // 8], words[team.THREADS // 8] = entry, threads
+        for seat in range(threads):
+            words[_alarm(seat)] = alarm = _new_lock()
+            _take_lock(alarm, 0)
+        address = words.ctypes.data
+        team.serve.compile((types.int64, types.int64))
+        for seat in range(1, threads):
+            worker = threading.Thread(
+                target=team.serve, args=(address, seat), name=f"sparsekit-{seat}", daemon=True
+            )
+            try:
+                worker.start()
+            except RuntimeError:  # No more threads are allowed; the others take the empty seats.
+                break
+            self._workers.append(worker)
+        return address
+
+
+def _alarm(seat: int) -> int:
+    return (team.SEATS + seat * team.LINE + team.ALARM) // 8
+
+
+_pool = _Pool()
+# Workers run compiled code, which the interpreter frees as it exits.
+atexit.register(_pool.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.forget)
+    # A child forked while another thread compiles would inherit Numba's lock held for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

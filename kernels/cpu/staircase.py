@@ -1,0 +1,129 @@
+"""Coulomb and exchange sums in one pass over stored two-electron integrals.
+
+Rows and columns are the m products of two of the n basis functions; `functions[r]` names the two.
+Only the lower triangle is stored, and of each row only a range of columns. `LANES` rows make a
+panel, held column by column so that a column is one SIMD vector: first the columns in float64, then
+those in float32. All arithmetic is in float64.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu.integrals import LANES
+from sparsekit.kernels.cpu.jit import inlined
+from sparsekit.kernels.cpu.pool import parallel
+from sparsekit.kernels.cpu.simd import fma, load, prefetch, raw, shift, store, times, total, zeros
+from sparsekit.kernels.cpu.team import fork
+
+# For each basis function k, a task keeps four vectors side by side: with (i, j) the functions of
+# a lane's row, D[i, k], D[j, k], and the sums for K[i, k] and K[j, k].
+_DI, _DJ, _KI, _KJ, STRIP = range(0, 5 * LANES, LANES)
+_AHEAD = 64 * LANES
+
+
+class Panels(NamedTuple):
+    """The values, where each panel's begin (and then the totals), and its first column."""
+
+    doubles: NDArray[np.float64]
+    singles: NDArray[np.float32]
+    double_starts: NDArray[np.int64]
+    single_starts: NDArray[np.int64]
+    first_columns: NDArray[np.int64]
+
+    def columns(self, panel: int) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
+        """A panel's columns in float64 and in float32, each as (columns, LANES)."""
+        doubles = self.doubles[self.double_starts[panel] : self.double_starts[panel + 1]]
+        singles = self.singles[self.single_starts[panel] : self.single_starts[panel + 1]]
+        return doubles.reshape(-1, LANES), singles.reshape(-1, LANES)
+
+
+@inlined
+def _add(sums: Any, at: int, x: Any, factors: Any, factors_at: int) -> None:
+    factor = load(factors, factors_at, x, LANES)
+    store(sums, at, fma(x, factor, load(sums, at, x, LANES)), LANES)
+
+
+@inlined
+def _sweep(
+    values: Any,
+    start: int,
+    stop: int,
+    ends: Any,
+    d: Any,
+    J: Any,
+    strips: Any,
+    d_rows: Any,
+    j_rows: Any,
+    with_k: bool,
+) -> Any:
+    """Take in the columns from `start` to `stop`, and return the new `j_rows`."""
+    for column in range(start, stop):
+        at = (column - start) * LANES
+        prefetch(values, at + _AHEAD, LANES)
+        x = load(values, at, j_rows, LANES)
+        j_rows = fma(d[column], x, j_rows)
+        J[column] += total(times(x, d_rows))
+        if with_k:
+            at_k = shift(strips, ends[2 * column] * STRIP)
+            at_l = shift(strips, ends[2 * column + 1] * STRIP)
+            _add(at_k, _KI, x, at_l, _DJ)
+            _add(at_k, _KJ, x, at_l, _DI)
+            _add(at_l, _KI, x, at_k, _DJ)
+            _add(at_l, _KJ, x, at_k, _DI)
+    return j_rows
+
+
+@parallel
+def contract(
+    work: Any,
+    first_turn: int,
+    sums: Any,
+    turns: int,
+    panels: Any,
+    functions: Any,
+    density: Any,
+    packed: Any,
+    scratch: Any,
+    with_k: bool,
+) -> None:
+    """Add to `sums[task]`, of length m + n², half of J by product and then half of K.
+
+    The other halves are the transposes, for K negated if `density`, (n, n), is antisymmetric; it
+    must be that or symmetric. `packed[r]` is `density[i, j] + density[j, i]`. `scratch` is
+    (tasks, n STRIP). A task takes every `turns`-th panel, from `first_turn + task`.
+    """
+    task, _ = fork(work)
+    m, n = len(packed), len(density)
+    ends, D, d = raw((functions, density, packed))
+    J, strips = shift(raw(sums), task * (m + n * n)), shift(raw(scratch), task * scratch.shape[1])
+    K, nothing = shift(J, m), zeros(J, LANES)
+    for panel in range(first_turn + task, m // LANES, turns):
+        doubles = shift(raw(panels.doubles), panels.double_starts[panel])
+        singles = shift(raw(panels.singles), panels.single_starts[panel])
+        first = panels.first_columns[panel]
+        middle = first + (panels.double_starts[panel + 1] - panels.double_starts[panel]) // LANES
+        last = middle + (panels.single_starts[panel + 1] - panels.single_starts[panel]) // LANES
+        if first == last:
+            continue
+        row = panel * LANES
+        if with_k:
+            for lane in range(LANES):
+                i, j = ends[2 * (row + lane)] * n, ends[2 * (row + lane) + 1] * n
+                for k in range(n):
+                    strips[k * STRIP + _DI + lane] = D[i + k]
+                    strips[k * STRIP + _DJ + lane] = D[j + k]
+            for k in range(n):
+                store(strips, k * STRIP + _KI, nothing, LANES)
+                store(strips, k * STRIP + _KJ, nothing, LANES)
+        d_rows = load(d, row, nothing, LANES)
+        j_rows = _sweep(doubles, first, middle, ends, d, J, strips, d_rows, nothing, with_k)
+        j_rows = _sweep(singles, middle, last, ends, d, J, strips, d_rows, j_rows, with_k)
+        store(J, row, fma(1.0, j_rows, load(J, row, nothing, LANES)), LANES)
+        if with_k:
+            for lane in range(LANES):
+                i, j = ends[2 * (row + lane)] * n, ends[2 * (row + lane) + 1] * n
+                for k in range(n):
+                    K[i + k] += strips[k * STRIP + _KI + lane]
+                    K[j + k] += strips[k * STRIP + _KJ + lane]

@@ -1,0 +1,50 @@
+"""Host arrays between NumPy and torch, whose own converters do not know each other's bfloat16."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+try:
+    import ml_dtypes
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        "this device needs ml_dtypes, which is not installed: pip install ml_dtypes",
+        name="ml_dtypes",
+    ) from None
+
+FLOAT32 = np.dtype(np.float32)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """A NumPy array or a torch tensor, on any device, as a plain NumPy array."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    import torch
+
+    tensor = array.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
+    return np.asarray(tensor.resolve_neg().numpy())
+
+
+def to_torch(array: NDArray[Any]) -> Any:
+    """A contiguous tensor on the host, which shares the array's memory where torch can."""
+    import torch
+
+    array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def dtype_of(array: Any) -> np.dtype[Any]:
+    """The NumPy type of a NumPy array or a torch tensor."""
+    if isinstance(array.dtype, np.dtype):
+        return array.dtype
+    return np.dtype(str(array.dtype).removeprefix("torch."))
+
+
+def is_bfloat16(array: object) -> bool:
+    return str(getattr(array, "dtype", "")).endswith("bfloat16")
