@@ -1,0 +1,195 @@
+"""Lays out a CSR or BSR matrix as 128×128 blocks, for `bsr.bsr_product` and `cg.cg_steps`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.interface import HostMatrix
+from sparsekit.kernels.trainium import hardware
+from sparsekit.kernels.trainium.padded import padded_length
+from sparsekit.kernels.trainium.registry import Registry
+
+BLOCK = hardware.PARTITIONS
+BLOCKS_PER_DMA = 16
+
+LAUNCH_BUDGET = 8192
+"""Blocks and block rows that one launch unrolls, which keeps it under 50,000 instructions."""
+
+Integers = NDArray[np.integer[Any]]
+
+
+class Group(NamedTuple):
+    """The `(column, row)` of the blocks of up to 8 block rows, by column, as they are stored."""
+
+    first_block: int
+    blocks: tuple[tuple[int, int], ...]
+
+
+class Share(NamedTuple):
+    """The block rows that one physical core writes."""
+
+    groups: tuple[Group, ...]
+    empty_rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a kernel unrolls. It gets the short `key` instead, so a launch costs the same always."""
+
+    key: str
+    block_rows: int
+    shares: tuple[Share, ...]
+
+
+class Part(NamedTuple):
+    """One launch: its first block row, its structure, and its range of the stored blocks."""
+
+    first_row: int
+    structure: Structure
+    stored: slice
+
+
+_structures: Registry[Structure] = Registry()
+find_structure = _structures.find
+
+
+class Blocking:
+    """Which blocks a pattern touches, and where each of its values goes.
+
+    The matrix's own blocks are cut into the largest cells that cannot straddle one of ours. For
+    CSR a cell is an entry. Unless `adds_zeros`, the cells fill every block that they touch.
+    """
+
+    def __init__(self, matrix: HostMatrix) -> None:
+        self._source = height, width = getattr(matrix, "blocksize", (1, 1))
+        self._cell = cell_height, cell_width = gcd(height, BLOCK), gcd(width, BLOCK)
+        self._repeats = not matrix.has_canonical_format
+        self._block_rows = padded_length(matrix.shape[0]) // BLOCK
+
+        tops = np.repeat(np.arange(len(matrix.indptr) - 1) * height, np.diff(matrix.indptr))
+        lefts = matrix.indices.astype(np.int64) * width
+        rows = tops[:, None, None] + np.arange(0, height, cell_height)[:, None]
+        columns = lefts[:, None, None] + np.arange(0, width, cell_width)
+        stride = matrix.shape[1] // BLOCK + 1
+        self._cell_blocks = rows // BLOCK * stride + columns // BLOCK
+        self._cell_rows = (rows % BLOCK // cell_height).astype(np.uint8)
+        self._cell_columns = (columns % BLOCK // cell_width).astype(np.uint8)
+        # Not np.unique, whose hashing takes tens of times longer when most blocks hold one cell.
+        ordered = np.sort(self._cell_blocks, axis=None)
+        self._blocks = ordered[np.diff(ordered, prepend=-1) > 0]
+        self._rows, self._columns = np.divmod(self._blocks, stride)
+
+        # What lies beyond the matrix's edge is never multiplied, or is cut from the result.
+        heights = np.minimum(BLOCK, matrix.shape[0] - self._rows * BLOCK)
+        widths = np.minimum(BLOCK, matrix.shape[1] - self._columns * BLOCK)
+        may_have_gaps = self._repeats or matrix.data.size < heights @ widths
+        self.adds_zeros = bool(may_have_gaps) and self._cell != (BLOCK, BLOCK)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def estimated_seconds(self, itemsize: int) -> float:
+        """The device's time for a product with a few columns, if no tile of them is shared."""
+        strip = hardware.dma_seconds(BLOCKS_PER_DMA * BLOCK * BLOCK * itemsize)
+        transfers = strip / BLOCKS_PER_DMA + hardware.dma_seconds(BLOCK * itemsize)
+        block = max(transfers, hardware.matmul_seconds(BLOCK, 1, itemsize))
+        return len(self) * block / hardware.PHYSICAL_CORES
+
+    @property
+    def fits_one_launch(self) -> bool:
+        return len(self) + self._block_rows <= LAUNCH_BUDGET
+
+    @property
+    def parts(self) -> list[Part]:
+        """One for every row if that fits. If not, parts may share a row or leave out empty ones."""
+        return self._layout[0]
+
+    def fill(self, values: NDArray[Any], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+        """For each part, its blocks transposed and side by side, holding the float32 `values`."""
+        (height, width), (cell_height, cell_width) = self._source, self._cell
+        cells = values.reshape(
+            -1, height // cell_height, cell_height, width // cell_width, cell_width
+        )
+        cells = cells.transpose(0, 1, 3, 4, 2)
+        # NKI has no empty tensors, so there is a block even for a matrix with none.
+        shape = (BLOCK // cell_width, cell_width, len(self) or 1, BLOCK // cell_height, cell_height)
+        store = np.zeros(shape, np.float32)
+        places: Any = (self._cell_columns, slice(None), self._layout[1], self._cell_rows)
+        if self._repeats:
+            np.add.at(store, places, cells)
+        else:
+            store[places] = cells
+        blocks = store.reshape(BLOCK, -1, BLOCK)
+        return [
+            np.ascontiguousarray(blocks[:, part.stored], dtype).reshape(BLOCK, -1)
+            for part in self.parts
+        ]
+
+    def read(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
+        """The inverse of `fill`: flat values in the matrix's order. Duplicates are not split."""
+        cell_height, cell_width = self._cell
+        shape = (BLOCK // cell_width, cell_width, -1, BLOCK // cell_height, cell_height)
+        store = np.concatenate(parts, axis=1).reshape(shape)
+        cells = store[self._cell_columns, :, self._layout[1], self._cell_rows]
+        return cells.transpose(0, 1, 4, 2, 3).ravel()
+
+    @cached_property
+    def _layout(self) -> tuple[list[Part], Integers]:
+        """The parts, and for each cell the place of its block in storage."""
+        if self.fits_one_launch:
+            spans = [(0, len(self), 0, self._block_rows)]
+        else:
+            launch = (np.arange(len(self)) + self._rows) // LAUNCH_BUDGET
+            _, starts, sizes = np.unique(launch, return_index=True, return_counts=True)
+            spans = [
+                (start, stop, int(self._rows[start]), int(self._rows[stop - 1]) + 1)
+                for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+            ]
+        parts, places = [], np.empty(len(self), np.int64)
+        for start, stop, top, bottom in spans:
+            # Each core gets a row, if only an empty one, so that neither has an empty device loop.
+            height = max(bottom - top, hardware.PHYSICAL_CORES)
+            rows, columns = self._rows[start:stop] - top, self._columns[start:stop]
+            structure, order = _arrange(height, rows, columns)
+            places[start + order] = np.arange(start, stop)
+            parts.append(Part(top, structure, slice(start, max(stop, 1))))
+        return parts, places[np.searchsorted(self._blocks, self._cell_blocks)]
+
+
+def _arrange(block_rows: int, rows: Integers, columns: Integers) -> tuple[Structure, Integers]:
+    """The structure of blocks given in row order, and the order in which it wants them stored."""
+    counts = np.bincount(rows, minlength=block_rows)
+    owner = deal_rows(counts)
+    shares: list[Share] = []
+    order: list[int] = []
+    for core in range(hardware.PHYSICAL_CORES):
+        mine = np.flatnonzero(owner == core)
+        filled, groups = mine[counts[mine] > 0], []
+        for at in range(0, len(filled), hardware.PSUM_BANKS):
+            members = np.flatnonzero(np.isin(rows, filled[at : at + hardware.PSUM_BANKS]))
+            members = members[np.argsort(columns[members], kind="stable")]
+            blocks = zip(columns[members].tolist(), rows[members].tolist(), strict=True)
+            groups.append(Group(len(order), tuple(blocks)))
+            order += members.tolist()
+        shares.append(Share(tuple(groups), tuple(mine[counts[mine] == 0].tolist())))
+    structure = _structures.add(shares, lambda key: Structure(key, block_rows, tuple(shares)))
+    return structure, np.array(order, np.int64)
+
+
+def deal_rows(counts: NDArray[Any]) -> Integers:
+    """The core that writes each block row, given how many blocks each has."""
+    work = counts + 0.25  # Storing a row is not free either.
+    before = np.cumsum(work)[:-1]
+    cut = int(np.abs(2 * before - work.sum()).argmin())
+    # Neighbours tend to need the same tiles of the operand, so they stay together if that is fair.
+    if abs(2 * before[cut] - work.sum()) <= 0.02 * work.sum():
+        return (np.arange(len(work)) > cut).astype(np.int64)
+    owner, loads = np.empty(len(work), np.int64), [0.0, 0.0]
+    for row in np.argsort(-work, kind="stable"):
+        owner[row] = core = loads.index(min(loads))
+        loads[core] += work[row]
+    return owner

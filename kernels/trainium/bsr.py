@@ -1,0 +1,95 @@
+"""The NKI kernel for BSR products, on the 128×128 blocks that `blocking` lays out."""
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from sparsekit.kernels.trainium.blocking import BLOCK, BLOCKS_PER_DMA, Group, find_structure
+from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
+from sparsekit.kernels.trainium.tiles import Index, Tensor, sbuf, this_core
+
+
+@nki.jit
+def bsr_product(blocks: Tensor, x: Tensor, key: str, dtype: str, revision: str) -> Tensor:
+    """`A @ x`, where `key` names the structure of `A`.
+
+    Shapes
+        blocks (128, 128 * stored blocks); x (n, columns), where n need not divide by 128.
+        The result is (128 * block rows, columns).
+    Layout
+        Blocks are transposed and side by side, so a plain DMA yields stationary operands. The
+        structure is unrolled. It deals the block rows to the cores, in groups that fill PSUM.
+        `x` is taken in panels of 512 columns, and each block is read once for each panel.
+    Limits
+        `blocking.LAUNCH_BUDGET` blocks and block rows.
+    Precision
+        Two bfloat16 operands are multiplied as they are, and any other pair as float32. Sums are
+        float32, and are rounded once to `dtype`.
+    """
+    structure = find_structure(key)
+    core, cores = this_core()
+    shape = (structure.block_rows * BLOCK, x.shape[1])
+    out = nl.ndarray(shape=shape, dtype=getattr(nl, dtype), buffer=nl.shared_hbm)
+
+    def multiply_panel(first_column: Index, width: int) -> None:
+        for share in structure.shares[core::cores]:
+            for group in share.groups:
+                _multiply_group(out, blocks, x, group, first_column, width)
+            _store_zeros(out, share.empty_rows, first_column, width)
+
+    panels, rest = divmod(x.shape[1], BANK_COLUMNS)
+    if panels == 1:
+        multiply_panel(0, BANK_COLUMNS)
+    elif panels:
+        nl.fori_loop(
+            lower=0, upper=panels, body_fun=lambda i: multiply_panel(i * BANK_COLUMNS, BANK_COLUMNS)
+        )
+    if rest:
+        multiply_panel(panels * BANK_COLUMNS, rest)
+    return out
+
+
+def _multiply_group(
+    out: Tensor, blocks: Tensor, x: Tensor, group: Group, first_column: Index, width: int
+) -> None:
+    dtype = x.dtype if x.dtype == blocks.dtype else nl.float32
+    panel = nl.ds(start=first_column, size=width)
+    # A block streams through the engine twice as fast as it loads, so a lone vector stays put.
+    # The sums then come out as a row, which is the same bytes as the column that is wanted.
+    is_vector = width == 1
+    sums_shape = (1, BLOCK) if is_vector else (BLOCK, width)
+    sums_psum: dict[int, Tensor] = {}
+    loaded_column = None
+
+    for at, (column, row) in enumerate(group.blocks):
+        if at % BLOCKS_PER_DMA == 0:
+            start = (group.first_block + at) * BLOCK
+            length = min(BLOCKS_PER_DMA, len(group.blocks) - at) * BLOCK
+            strip_sbuf = sbuf(length, dtype=dtype)
+            nisa.dma_copy(dst=strip_sbuf, src=blocks[:, start : start + length])
+        if column != loaded_column:
+            loaded_column, height = column, min(BLOCK, x.shape[0] - column * BLOCK)
+            x_sbuf = nl.ndarray(shape=(height, width), dtype=dtype, buffer=nl.sbuf)
+            nisa.dma_copy(dst=x_sbuf, src=x[column * BLOCK : column * BLOCK + height, panel])
+
+        is_open = row in sums_psum
+        if not is_open:
+            sums_psum[row] = nl.ndarray(shape=sums_shape, dtype=nl.float32, buffer=nl.psum)
+        block_sbuf = strip_sbuf[0:height, nl.ds(start=at % BLOCKS_PER_DMA * BLOCK, size=BLOCK)]
+        stationary, moving = (x_sbuf, block_sbuf) if is_vector else (block_sbuf, x_sbuf)
+        nisa.nc_matmul(dst=sums_psum[row], stationary=stationary, moving=moving, accumulate=is_open)
+
+    for row, sum_psum in sums_psum.items():
+        sum_sbuf = nl.ndarray(shape=sums_shape, dtype=out.dtype, buffer=nl.sbuf)
+        nisa.tensor_copy(dst=sum_sbuf, src=sum_psum)
+        nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=sum_sbuf)
+
+
+def _store_zeros(out: Tensor, rows: tuple[int, ...], first_column: Index, width: int) -> None:
+    if not rows:
+        return
+    panel = nl.ds(start=first_column, size=width)
+    zeros_sbuf = sbuf(width, dtype=out.dtype)
+    nisa.memset(dst=zeros_sbuf, value=0.0)
+    for row in rows:
+        nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=zeros_sbuf)

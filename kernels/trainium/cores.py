@@ -1,0 +1,221 @@
+"""A logical NeuronCore, real or emulated: where arrays live and how a kernel is launched.
+
+Nothing else in the back end knows which of the two it runs on.
+"""
+
+import hashlib
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, lru_cache
+from importlib import import_module
+from math import prod
+from pathlib import Path
+from threading import RLock
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.interchange import FLOAT32, to_torch
+from sparsekit.kernels.interface import Array, Result
+from sparsekit.kernels.trainium.emulator._profiling import launching_on, profile
+from sparsekit.kernels.trainium.hardware import CORES_PER_CHIP, MAX_TENSOR_BYTES
+
+
+class Kernels(NamedTuple):
+    """The modules that import `nki`."""
+
+    bsr: ModuleType
+    cg: ModuleType
+    csr: ModuleType
+    sddmm: ModuleType
+    softmax: ModuleType
+    strips: ModuleType
+    tiles: ModuleType
+    vector: ModuleType
+
+
+KERNEL_MODULES = [f"{__package__}.{name}" for name in Kernels._fields]
+
+# The SDK's tracer is not safe on two threads, and any launch may be the one that traces.
+_tracer_lock = RLock()
+
+
+class LogicalCore(ABC):
+    """One or two physical cores, and the HBM that they share."""
+
+    collectives: str | None = None
+    tensor_device = "cpu"
+
+    def __init__(self, name: str, kernels: Kernels) -> None:
+        self.name = name
+        self.kernels = kernels
+        self.constant = lru_cache(maxsize=256)(self._constant)
+
+    def holds(self, array: object) -> bool:
+        return str(getattr(array, "device", None)) == self.name
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        """A copy of a host array, on this core."""
+        self.check_size(array.shape, array.dtype)
+        return self._upload(array)
+
+    def zeros(self, *shape: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
+        self.check_size(shape, dtype)
+        return self._zeros(shape, dtype)
+
+    def count(self, count: int) -> Array:
+        """A loop bound that a kernel reads at run time."""
+        return self.constant(count, 1, "int32")
+
+    def launch(self, kernel: Any, *args: Any) -> Any:
+        """Start `kernel` on this core, which must hold every array among `args`."""
+        for arg in args:
+            if hasattr(arg, "device") and not self.holds(arg):
+                raise ValueError(
+                    f"an operand is on {arg.device} and the kernel runs on {self.name}; all "
+                    "operands must be on one core. Copy it through the host"
+                )
+        return self._launch(kernel, (*args, _revision()))
+
+    def check_size(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if (size := prod(shape) * dtype.itemsize) > MAX_TENSOR_BYTES:
+            raise ValueError(
+                f"this needs a {dtype} array of shape {shape} on {self.name}, which takes "
+                f"{size / 2**30:.1f} GiB; the chip addresses less than 4 GiB in one array. "
+                "Split the matrix, or use fewer columns at a time"
+            )
+
+    def _constant(self, value: float, k: int, dtype: str) -> Array:
+        """A (1, k) array of `value`. Passed as a number, each new value would be a new compile."""
+        return self.upload(np.full((1, k), value, dtype))
+
+    @abstractmethod
+    def how_many(self) -> int:
+        """How many logical cores this process sees."""
+
+    @abstractmethod
+    def timed(self, launch: Callable[[], Result]) -> tuple[Result, Callable[[], float]]:
+        """As `Backend.timed`."""
+
+    @abstractmethod
+    def _upload(self, array: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+    @abstractmethod
+    def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any: ...
+
+
+class TorchCore(LogicalCore):
+    """A core whose arrays are torch tensors. `wrap` makes a kernel's reusable handle."""
+
+    collectives = "neuron"
+
+    def __init__(self, device: Any, kernels: Kernels, wrap: Callable[[Any], Any] | None) -> None:
+        super().__init__(str(device), kernels)
+        self._torch = import_module("torch")
+        self._device, self.tensor_device = device, str(device)
+        self._wrap = wrap or (lambda kernel: kernel)
+        # By id, since the SDK does not promise that a kernel can be hashed. Kernels never die.
+        self._handles: dict[int, Any] = {}
+
+    def holds(self, array: object) -> bool:
+        return isinstance(array, self._torch.Tensor) and array.device == self._device
+
+    def how_many(self) -> int:
+        return int(import_module("torch_neuronx").device_count())
+
+    def timed(self, launch: Callable[[], Result]) -> tuple[Result, Callable[[], float]]:
+        """By the host's clock, from the launch to the first wait for it."""
+
+        @cache
+        def seconds() -> float:
+            self._torch.neuron.synchronize(self._device.index)
+            return time.perf_counter() - start
+
+        start = time.perf_counter()
+        return launch(), seconds
+
+    def _upload(self, array: NDArray[Any]) -> Array:
+        return to_torch(array).to(self._device, copy=True)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self._torch.zeros(shape, dtype=getattr(self._torch, dtype.name), device=self._device)
+
+    def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any:
+        with _tracer_lock:
+            if id(kernel) not in self._handles:
+                self._handles[id(kernel)] = self._wrap(kernel)
+            try:
+                return self._handles[id(kernel)](*map(self._plain, args))
+            except Exception as error:  # The SDK's compiler and runtime have no common base class.
+                if "NEURON_LOGICAL_NC_CONFIG" not in os.environ:
+                    error.add_note(
+                        "NEURON_LOGICAL_NC_CONFIG is not set, so NKI and the compiler may assume "
+                        "different numbers of physical cores. Export it as 2, or as 1"
+                    )
+                raise
+
+    def _plain(self, arg: Any) -> Any:
+        """A kernel sees a tensor as contiguous from the start of its storage."""
+        if self.holds(arg) and (arg.storage_offset() or not arg.is_contiguous()):
+            return arg.clone(memory_format=self._torch.contiguous_format)
+        return arg
+
+
+class SimulatedArray(np.ndarray[Any, np.dtype[Any]]):
+    """A NumPy array that stands for one in a core's HBM, and passes on which core that is."""
+
+    device: Any = "cpu"
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.device = getattr(source, "device", "cpu")
+
+
+class SimulatedCore(LogicalCore):
+    """A core whose launches go to `nki.simulate`, be that the emulator's or AWS's."""
+
+    def __init__(self, name: str, kernels: Kernels, lnc: int) -> None:
+        super().__init__(name, kernels)
+        self._lnc = lnc
+
+    def how_many(self) -> int:
+        return CORES_PER_CHIP // self._lnc
+
+    def timed(self, launch: Callable[[], Result]) -> tuple[Result, Callable[[], float]]:
+        """The emulator's estimate for the chip."""
+        with profile() as counts:
+            return launch(), lambda: counts.estimated_seconds
+
+    def _upload(self, array: NDArray[Any]) -> Array:
+        return self._resident(np.array(array, order="C"))
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self._resident(np.zeros(shape, dtype))
+
+    def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any:
+        plain = [np.ascontiguousarray(arg) if self.holds(arg) else arg for arg in args]
+        with _tracer_lock, launching_on(self.name):
+            results = self.kernels.csr.nki.simulate(kernel[self._lnc])(*plain)
+        if isinstance(results, np.ndarray):
+            return self._resident(results)
+        return tuple(map(self._resident, results))
+
+    def _resident(self, array: NDArray[Any]) -> Array:
+        resident = array.view(SimulatedArray)
+        resident.device = self.name
+        return resident
+
+
+@cache
+def _revision() -> str:
+    """A digest of the source that goes into a trace; see `tiles`."""
+    digest = hashlib.blake2b(digest_size=8)
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,12 @@
+"""A strict NumPy model of a logical NeuronCore of Trainium2, for a subset of NKI.
+
+As with the real SDK, a kernel is first traced, once for each physical core, and then run. Breaking
+a rule of the chip raises `RuleError`, also where the chip would return garbage without a word.
+Passing here is good evidence that a kernel is right. It is no proof that it compiles.
+"""
+
+from sparsekit.kernels.trainium.emulator._errors import RuleError
+from sparsekit.kernels.trainium.emulator._importing import installed
+from sparsekit.kernels.trainium.emulator._profiling import Launch, Profile, Usage, profile
+
+__all__ = ["Launch", "Profile", "RuleError", "Usage", "installed", "profile"]

@@ -1,0 +1,146 @@
+"""From a call with arrays to traced programs, their run, and the arrays that come back."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, update_wrapper
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.interchange import to_numpy, to_torch
+from sparsekit.kernels.trainium.emulator._errors import require
+from sparsekit.kernels.trainium.emulator._machine import run
+from sparsekit.kernels.trainium.emulator._operands import check_allocation
+from sparsekit.kernels.trainium.emulator._profiling import (
+    Launch,
+    Usage,
+    active_device,
+    active_profiles,
+)
+from sparsekit.kernels.trainium.emulator._program import Program, loop_nest
+from sparsekit.kernels.trainium.emulator._tensor import MemoryRegion, NkiTensor, Storage
+
+
+class Kernel:
+    """A function under `nki.jit`. `kernel[2]` is the same on two physical cores."""
+
+    def __init__(self, func: Callable[..., Any], lnc: int | None = None) -> None:
+        update_wrapper(self, func)
+        self.func = func
+        self._lnc = lnc
+
+    def __getitem__(self, lnc: int) -> "Kernel":
+        return Kernel(self.func, lnc)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        lnc = self._lnc
+        if lnc is None:
+            lnc = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", "1"))
+        require(lnc in (1, 2), f"a logical core has 1 or 2 physical cores, not {lnc}")
+
+        given = _signature(self.func).bind(*args, **kwargs).arguments
+        tensors = [name for name, value in given.items() if _is_tensor(value)]
+        arrays = {name: to_numpy(given[name]) for name in tensors}
+        key = tuple(
+            (name, _Input(arrays[name].shape, arrays[name].dtype))
+            if name in arrays
+            else (name, _Constant(value, _spelling(name, value)))
+            for name, value in given.items()
+        )
+        programs = _trace(self.func, lnc, key)
+
+        profiles = active_profiles.get()
+        usages = [Usage(code_size=program.code_size) for program in programs] if profiles else None
+        written = run(programs, list(arrays.values()), usages)
+        for each in profiles:
+            each.records.append(
+                Launch(self.func.__name__, tuple(usages or ()), active_device.get())
+            )
+
+        def result(tensor: NkiTensor) -> NDArray[Any] | Any:
+            require(tensor.storage in written, f"the output {tensor.storage} has unwritten parts")
+            array = written[tensor.storage].reshape(tensor.shape)
+            wants_torch = any(not isinstance(given[name], np.ndarray) for name in tensors)
+            return to_torch(array) if wants_torch else array
+
+        returned = programs[0].returned
+        return result(returned) if isinstance(returned, NkiTensor) else tuple(map(result, returned))
+
+
+@dataclass(frozen=True)
+class _Input:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
+    spelling: str  # Tells apart 1, 1.0 and True, which are equal.
+
+
+_signature = lru_cache(maxsize=256)(inspect.signature)
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _spelling(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join(_spelling(name, item) for item in value)})"
+    require(
+        value is None or isinstance(value, int | float | str),
+        f"argument {name} holds {type(value).__name__}; expected a tensor, or None, numbers, "
+        "strings and tuples of them",
+    )
+    return repr(value)
+
+
+@lru_cache(maxsize=256)
+def _trace(
+    func: Callable[..., Any], lnc: int, key: tuple[tuple[str, _Input | _Constant], ...]
+) -> list[Program]:
+    """Like the SDK's cache of traces, this one sees the arguments and not closures or globals."""
+    storages = {
+        name: Storage(given.shape, given.dtype, MemoryRegion.shared_hbm, argument=name)
+        for name, given in key
+        if isinstance(given, _Input)
+    }
+    for storage in storages.values():
+        check_allocation(storage)
+    arguments = {name: given.value for name, given in key if isinstance(given, _Constant)}
+    arguments |= {name: NkiTensor.of(storage) for name, storage in storages.items()}
+
+    programs = [Program(core, lnc, list(storages.values())) for core in range(lnc)]
+    for program in programs:
+        with program.tracing():
+            program.returned = func(**arguments)
+    require(
+        len({_shared_layout(program) for program in programs}) == 1,
+        "both physical cores must allocate and return the same shared_hbm tensors, in one order",
+    )
+    require(
+        len({loop_nest(program.steps) for program in programs}) == 1,
+        "both physical cores must hold the same device loops, even those that never run",
+    )
+    return programs
+
+
+def _shared_layout(program: Program) -> tuple[object, ...]:
+    returned = program.returned
+    outputs = returned if isinstance(returned, tuple | list) else [returned]
+    for output in outputs:
+        require(
+            isinstance(output, NkiTensor) and output.storage in program.shared and output.is_whole,
+            "a kernel returns whole tensors that it allocated with buffer=nl.shared_hbm",
+        )
+    return (
+        tuple((storage.shape, storage.dtype) for storage in program.shared),
+        tuple(program.shared.index(output.storage) for output in outputs),
+    )

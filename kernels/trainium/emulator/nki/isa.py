@@ -1,0 +1,58 @@
+"""The emulator's `nki.isa`. Each function checks its operands and appends one instruction."""
+
+from typing import NoReturn
+
+from sparsekit.kernels.trainium.emulator._errors import missing_name
+from sparsekit.kernels.trainium.emulator._scalar import NkiScalar
+from sparsekit.kernels.trainium.emulator.nki._dma import dma_copy, scalar_load
+from sparsekit.kernels.trainium.emulator.nki._elementwise import (
+    activation,
+    affine_select,
+    iota,
+    memset,
+    reciprocal,
+    scalar_tensor_tensor,
+    tensor_copy,
+    tensor_copy_predicated,
+    tensor_reduce,
+    tensor_scalar,
+    tensor_scalar_reduce,
+    tensor_tensor,
+)
+from sparsekit.kernels.trainium.emulator.nki._enums import (
+    dge_mode,
+    engine,
+    matmul_perf_mode,
+    oob_mode,
+    reduce_cmd,
+)
+from sparsekit.kernels.trainium.emulator.nki._matmul import nc_matmul, nc_transpose
+
+__all__ = [
+    "NkiScalar",
+    "activation",
+    "affine_select",
+    "dge_mode",
+    "dma_copy",
+    "engine",
+    "iota",
+    "matmul_perf_mode",
+    "memset",
+    "nc_matmul",
+    "nc_transpose",
+    "oob_mode",
+    "reciprocal",
+    "reduce_cmd",
+    "scalar_load",
+    "scalar_tensor_tensor",
+    "tensor_copy",
+    "tensor_copy_predicated",
+    "tensor_reduce",
+    "tensor_scalar",
+    "tensor_scalar_reduce",
+    "tensor_tensor",
+]
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise missing_name("nki.isa", name)

@@ -1,0 +1,57 @@
+"""The host's side of `cg.cg_steps`: when a matrix is small enough for it, and its state."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsekit.kernels.interchange import to_numpy
+from sparsekit.kernels.interface import Array, FusedSteps
+from sparsekit.kernels.trainium.blocking import BLOCK, Structure
+from sparsekit.kernels.trainium.cores import LogicalCore
+from sparsekit.kernels.trainium.hardware import BANK_COLUMNS, SBUF_BYTES
+from sparsekit.kernels.trainium.padded import PaddedVectors, padded_length
+
+# Vectors that are live at once, and room for the tile of ones, a transpose and the scalars.
+_LIVE_VECTORS = 8
+_SPARE_BYTES = 2048
+
+
+def fits_in_sbuf(blocks: int, n: int) -> bool:
+    """Whether so many float32 blocks fit beside CG's vectors, and `A p` in one PSUM bank."""
+    block_rows = padded_length(n) // BLOCK
+    needed = 4 * (blocks * BLOCK + _LIVE_VECTORS * block_rows) + _SPARE_BYTES
+    return needed <= SBUF_BYTES and block_rows <= BANK_COLUMNS
+
+
+class FusedCG(FusedSteps):
+    # Steps past the goal change nothing, so the only cost of a long launch is their time.
+    steps_per_read = 32
+
+    def __init__(
+        self,
+        core: LogicalCore,
+        blocks: Array,
+        structure: Structure,
+        x: PaddedVectors,
+        r: PaddedVectors,
+        diagonal: PaddedVectors | None,
+        goal: float,
+    ) -> None:
+        self._core, self._structure, self._x, self._r = core, structure, x, r
+        self._operators = blocks, diagonal and diagonal.array
+        self._p, self._rho = core.zeros(*x.array.shape), core.zeros(1, 1)
+        # A little under the goal, so that rounding cannot stop the chip before the host agrees.
+        self._goal = core.upload(np.full((1, 1), 0.99 * goal * goal, np.float32))
+
+    def run(self, count: int) -> list[list[Any]]:
+        core = self._core
+        x, r, self._p, self._rho, history = core.launch(
+            core.kernels.cg.cg_steps,
+            *self._operators,
+            *(self._x.array, self._r.array, self._p, self._rho, self._goal),
+            *(core.count(count), self._structure.key, self.steps_per_read),
+        )
+        self._x.set(x)
+        self._r.set(r)
+        steps: list[list[Any]] = to_numpy(history)[:count, :, None].tolist()
+        return steps

@@ -1,0 +1,242 @@
+"""Matrices resident on a logical core, and the launches that make up their products."""
+
+from abc import abstractmethod
+from copy import copy
+from functools import cached_property
+from math import isfinite
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels import get_backend
+from sparsekit.kernels.interchange import FLOAT32, dtype_of
+from sparsekit.kernels.interface import Array, FusedSteps, HostMatrix, Packed, Scalars
+from sparsekit.kernels.trainium.blocking import BLOCK, Blocking, Structure
+from sparsekit.kernels.trainium.cores import LogicalCore
+from sparsekit.kernels.trainium.fused import FusedCG, fits_in_sbuf
+from sparsekit.kernels.trainium.gathering import gathers_in_batches
+from sparsekit.kernels.trainium.padded import PaddedVectors, padded_length
+from sparsekit.kernels.trainium.slicing import MAX_COLUMNS, slice_rows
+
+
+class NeuronMatrix(Packed):
+    """It takes over `matrix` and keeps it on the host, with the values that the core holds."""
+
+    def __init__(self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = matrix.shape, dtype
+        self._core = core
+        self._host = matrix
+        self._set_values(matrix.data)
+
+    def multiply(
+        self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> Array:
+        if complex(alpha).imag or complex(beta).imag:
+            raise TypeError(
+                f"alpha={alpha} and beta={beta} on {self._core.name}; expected real numbers, "
+                "since the chip has no complex type"
+            )
+        shape = (self.shape[0], *dense.shape[1:])
+        dtype = self.dtype if dtype_of(dense) == self.dtype else FLOAT32
+        if out is not None:
+            if not np.can_cast(dtype, dtype_of(out)):
+                raise TypeError(f"out has dtype {out.dtype}, which cannot hold the {dtype} result")
+            dtype = dtype_of(out)
+        is_plain = alpha == 1 and beta == 0
+        if 0 in (*self.shape, *shape):
+            result = self._core.zeros(*shape, dtype=dtype)
+        else:
+            columns = dense.reshape(self.shape[1], -1)
+            result = self._suited_to(columns)._product(columns, dtype if is_plain else FLOAT32)
+            result = result[: self.shape[0]].reshape(shape)
+        if not is_plain:
+            result = float(alpha.real) * result
+            if beta and out is not None:
+                result = result + float(beta.real) * self._as(out, FLOAT32)
+        if out is None:
+            return self._as(result, dtype)
+        out[...] = result
+        return out
+
+    def apply(
+        self, x: PaddedVectors, out: PaddedVectors, against: PaddedVectors | None = None
+    ) -> Scalars | None:
+        out.set(self._product(x.array, FLOAT32)[: padded_length(self.shape[0])])
+        if against is None:
+            return None
+        return self._core.launch(self._core.kernels.vector.dot, against.array, out.array).sum(0)[0]
+
+    def fuse_cg(
+        self, x: PaddedVectors, r: PaddedVectors, diagonal: PaddedVectors | None, goal: float
+    ) -> FusedSteps | None:
+        if x.k > 1 or self._small_blocks is None:
+            return None
+        return FusedCG(self._core, *self._small_blocks, x, r, diagonal, goal)
+
+    def with_values(self, values: NDArray[Any]) -> Self:
+        twin = object.__new__(type(self))  # copy() would go through __reduce__, and pack again.
+        vars(twin).update(vars(self))
+        for derived in ("_small_blocks", "_sliced"):
+            vars(twin).pop(derived, None)
+        twin._host = copy(self._host)
+        twin._set_values(values.reshape(self._host.data.shape))
+        return twin
+
+    def unpack(self) -> HostMatrix:
+        return self._host.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pack_again, (self._core.name, self._host, self.dtype, self.layout)
+
+    def _suited_to(self, x: Array) -> "NeuronMatrix":
+        """This matrix, in a layout whose product with `x` is SciPy's."""
+        return self
+
+    @cached_property
+    def _small_blocks(self) -> tuple[Array, Structure] | None:
+        """The matrix as float32 blocks, whatever its own layout, if they all fit in SBUF."""
+        n = self.shape[0]
+        # A bound first, so that a large matrix is not inspected again.
+        if not fits_in_sbuf(self._host.data.size // BLOCK**2, n):
+            return None
+        blocking = Blocking(self._host)
+        if not fits_in_sbuf(len(blocking), n):
+            return None
+        (blocks,) = blocking.fill(self._host.data, FLOAT32)
+        return self._core.upload(blocks), blocking.parts[0].structure
+
+    def _set_values(self, values: NDArray[Any]) -> None:
+        with np.errstate(over="ignore"):
+            rounded = values.astype(self.dtype).astype(np.float32, copy=False)
+        if (lost := np.isinf(rounded) & ~np.isinf(values)).any():
+            raise ValueError(
+                f"the matrix holds {values[lost][0]}, which overflows {self.dtype}; expected "
+                "magnitudes under 3.39e38. Scale the matrix first"
+            )
+        self._host.data = rounded
+        self._upload_values(rounded.ravel())
+
+    def _as(self, array: Array, dtype: np.dtype[Any]) -> Array:
+        """NumPy and torch spell a cast differently, but assignment alike."""
+        if dtype_of(array) == dtype:
+            return array
+        cast = self._core.zeros(*array.shape, dtype=dtype)
+        cast[...] = array
+        return cast
+
+    @abstractmethod
+    def _upload_values(self, values: NDArray[np.float32]) -> None: ...
+
+    @abstractmethod
+    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+        """`A x` and then zero rows, `padded_length` or more in all. `x` may end in zero rows."""
+
+
+class SlicedMatrix(NeuronMatrix):
+    """CSR, as the passes of `slicing`."""
+
+    layout = "csr"
+
+    def __init__(self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any]) -> None:
+        pattern = matrix
+        if matrix.format == "bsr":
+            places = np.arange(matrix.data.size).reshape(matrix.data.shape)
+            pattern = type(matrix)((places, matrix.indices, matrix.indptr), matrix.shape).tocsr()
+        passes, self._slots = slice_rows(pattern.indptr, pattern.indices, matrix.shape[1])
+        if pattern is not matrix:
+            self._slots[pattern.data] = self._slots.copy()
+
+        # A column too large for the int32 table would also make the operand too large.
+        core.check_size((matrix.shape[1] + 1, 1), FLOAT32)
+        self._batched = gathers_in_batches(core)
+        self._passes = [(each.buckets, each.carry) for each in passes]
+        self._heights = [each.rows for each in passes]
+        self._tables = [
+            core.upload((each.gather_order() if self._batched else each.indices)[:, None])
+            for each in passes
+        ]
+        super().__init__(core, matrix, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self._tables, self._values))
+
+    def _upload_values(self, values: NDArray[np.float32]) -> None:
+        table = np.zeros(len(self._tables[0]), self.dtype)
+        table[self._slots] = values
+        self._values = self._core.upload(table[:, None])
+
+    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+        if x.shape[1] <= MAX_COLUMNS:
+            return self._panel_product(x, dtype)
+        result = self._core.zeros(self._heights[-1], x.shape[1], dtype=dtype)
+        for start in range(0, x.shape[1], MAX_COLUMNS):
+            panel = slice(start, start + MAX_COLUMNS)
+            result[:, panel] = self._panel_product(x[:, panel], dtype)
+        return result
+
+    def _panel_product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+        core, kernels = self._core, self._core.kernels.csr
+        tallest = max(len(x) + 1, sum(self._heights[:-1]), self._heights[-1])
+        core.check_size((tallest, x.shape[1]), FLOAT32)
+        if len(x) == self.shape[1]:
+            x = core.launch(kernels.append_zero_row, x)
+        values = self._values
+        for table, (buckets, carry) in zip(self._tables, self._passes, strict=True):
+            name = dtype.name if table is self._tables[-1] else "float32"
+            x = core.launch(
+                kernels.csr_product, table, values, x, buckets, carry, self._batched, name
+            )
+            values = None
+        return x
+
+
+class BlockMatrix(NeuronMatrix):
+    """BSR, as the parts of `blocking`."""
+
+    layout = "bsr"
+
+    def __init__(
+        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any], blocking: Blocking
+    ) -> None:
+        self._blocking = blocking
+        super().__init__(core, matrix, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        spare = self._sliced.nbytes if "_sliced" in vars(self) else 0
+        return sum(blocks.nbytes for blocks in self._blocks) + spare
+
+    def _suited_to(self, x: Array) -> NeuronMatrix:
+        # An added zero times an Inf or NaN would put NaN in rows that do not refer to it. The
+        # solvers need no such care, since they give up on a vector that is not finite.
+        if not self._blocking.adds_zeros:
+            return self
+        with np.errstate(all="ignore"):
+            total = float(x.sum())  # If it merely overflows, the other layout is right too.
+        return self if isfinite(total) else self._sliced
+
+    @cached_property
+    def _sliced(self) -> SlicedMatrix:
+        return SlicedMatrix(self._core, copy(self._host), self.dtype)
+
+    def _upload_values(self, values: NDArray[np.float32]) -> None:
+        self._blocks = list(map(self._core.upload, self._blocking.fill(values, self.dtype)))
+
+    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+        core, kernel = self._core, self._core.kernels.bsr.bsr_product
+        parts, height = self._blocking.parts, padded_length(self.shape[0])
+        core.check_size((height, x.shape[1]), FLOAT32)
+        if self._blocking.fits_one_launch:
+            return core.launch(kernel, self._blocks[0], x, parts[0].structure.key, dtype.name)
+        result = core.zeros(height, x.shape[1])
+        for part, blocks in zip(parts, self._blocks, strict=True):
+            rows = core.launch(kernel, blocks, x, part.structure.key, "float32")
+            top = part.first_row * BLOCK
+            result[top : top + len(rows)] += rows[: height - top]
+        return self._as(result, dtype)
+
+
+def _pack_again(device: str, matrix: HostMatrix, dtype: np.dtype[Any], layout: str) -> Packed:
+    return get_backend(device).pack(matrix, dtype, layout)

@@ -1,0 +1,86 @@
+"""A pattern on a logical core, for products whose values change from call to call.
+
+The core's layouts are filled on the host, so values and samples pass through it.
+"""
+
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.interchange import FLOAT32, dtype_of, to_numpy
+from sparsekit.kernels.interface import Array, HostMatrix, Packed, Pattern
+from sparsekit.kernels.trainium import packing
+from sparsekit.kernels.trainium.blocking import BLOCK, Blocking
+from sparsekit.kernels.trainium.cores import LogicalCore
+from sparsekit.kernels.trainium.padded import padded_length
+
+_FEATURES_PER_LAUNCH: Final = 2 * BLOCK
+
+
+class NeuronPattern(Pattern):
+    """The pattern of `packed`. If `places` is given, its value i is the caller's `places[i]`."""
+
+    def __init__(
+        self, core: LogicalCore, packed: Packed, places: NDArray[Any] | None = None
+    ) -> None:
+        self._core, self._layout, self._places = core, packed.layout, places
+        self._host: HostMatrix = packed.unpack()
+        self._packings = {packed.dtype: packed}
+
+    @cached_property
+    def T(self) -> "NeuronPattern":
+        host = self._host
+        places = np.arange(host.data.size) if self._places is None else self._places
+        numbered = host._with_data(places.reshape(host.data.shape)).T.asformat(host.format)
+        blank = numbered._with_data(np.zeros(numbered.data.shape, FLOAT32))
+        packed = packing.pack(self._core, blank, FLOAT32, self._layout)
+        return NeuronPattern(self._core, packed, numbered.data.ravel())
+
+    def multiply(self, values: Array, dense: Array) -> Array:
+        dtype, (batch, _, k) = dtype_of(dense), dense.shape
+        if dtype not in self._packings:
+            blank = self._host._with_data(np.zeros_like(self._host.data))
+            self._packings[dtype] = packing.pack(self._core, blank, dtype, self._layout)
+        out = self._core.zeros(batch, self._host.shape[0], k, dtype=dtype)
+        for item, data in enumerate(to_numpy(values)):
+            placed = data if self._places is None else data[self._places]
+            out[item] = self._packings[dtype].with_values(placed).multiply(dense[item])
+        return out
+
+    def sample(self, left: Array, right: Array) -> Array:
+        if self._layout != "bsr":
+            raise ValueError(
+                f"the layout is {self._layout!r}, and {self._core.name} samples products, as "
+                "sddmm and the gradients of stored values need, in blocks only. Pass layout='bsr'"
+            )
+        out = np.zeros((len(left), self._host.data.size), dtype_of(left))
+        if out.size and left.shape[2]:
+            places = slice(None) if self._places is None else self._places
+            for item, samples in enumerate(out):
+                samples[places] = self._blocking.read(self._sample(left[item], right[item]))
+        return self._core.upload(out)
+
+    @cached_property
+    def _blocking(self) -> Blocking:
+        return Blocking(self._host)
+
+    def _sample(self, left: Array, right: Array) -> list[NDArray[Any]]:
+        """The blocks of each part, summed on the core over as many launches as k needs."""
+        core, parts = self._core, self._blocking.parts
+        sums: list[Any] = [0] * len(parts)
+        for start in range(0, left.shape[1], _FEATURES_PER_LAUNCH):
+            features = slice(start, start + _FEATURES_PER_LAUNCH)
+            rows, columns = self._upright(left[:, features]), self._upright(right[:, features])
+            for i, part in enumerate(parts):
+                operands = rows[:, part.first_row * BLOCK :], columns, part.structure.key
+                sums[i] = sums[i] + core.launch(core.kernels.sddmm.sample_blocks, *operands)
+        return list(map(to_numpy, sums))
+
+    def _upright(self, factor: Array) -> Array:
+        """The transpose of a factor, padded with zeros to whole blocks."""
+        n, k = factor.shape
+        padded = self._core.zeros(k, padded_length(n), dtype=dtype_of(factor))
+        padded[:, :n] = factor.T
+        return padded

@@ -1,0 +1,72 @@
+"""The NKI kernel for sampled products, on the 128×128 blocks that `blocking` lays out."""
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from sparsekit.kernels.trainium.blocking import BLOCK, Group, find_structure
+from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
+from sparsekit.kernels.trainium.tiles import Tensor, sbuf, this_core
+
+_BLOCKS_PER_BANK = BANK_COLUMNS // BLOCK
+
+
+@nki.jit
+def sample_blocks(left: Tensor, right: Tensor, key: str, revision: str) -> Tensor:
+    """`left.T @ right` at the blocks of the structure that `key` names, which has at least one.
+
+    Shapes
+        left (k, 128 * block rows) and right (k, 128 * block columns), of one type. The result is
+        (128, 128 * stored blocks).
+    Layout
+        The result is laid out as `bsr.bsr_product` takes its blocks: transposed and side by side.
+        A group's tiles of `left` stay in SBUF, and a tile of `right` serves a whole block column.
+        Four blocks share a bank of PSUM, and leave it in one copy and one transfer.
+    Limits
+        `blocking.LAUNCH_BUDGET` blocks and block rows, and k up to 256, since all is unrolled.
+    Precision
+        Sums and the result are float32.
+    """
+    structure = find_structure(key)
+    core, cores = this_core()
+    count = sum(len(group.blocks) for share in structure.shares for group in share.groups)
+    out = nl.ndarray(shape=(BLOCK, count * BLOCK), dtype=nl.float32, buffer=nl.shared_hbm)
+    for share in structure.shares[core::cores]:
+        for group in share.groups:
+            _sample_group(out, left, right, group)
+    return out
+
+
+def _sample_group(out: Tensor, left: Tensor, right: Tensor, group: Group) -> None:
+    left_sbuf = {row: _load_tiles(left, row) for row in sorted({row for _, row in group.blocks})}
+    loaded_column = None
+    for first in range(0, len(group.blocks), _BLOCKS_PER_BANK):
+        strip = group.blocks[first : first + _BLOCKS_PER_BANK]
+        length = len(strip) * BLOCK
+        strip_psum = nl.ndarray(shape=(BLOCK, length), dtype=nl.float32, buffer=nl.psum)
+        for at, (column, row) in enumerate(strip):
+            if column != loaded_column:
+                loaded_column, right_sbuf = column, _load_tiles(right, column)
+            block_psum = strip_psum[:, at * BLOCK : (at + 1) * BLOCK]
+            for step, tile_sbuf in enumerate(left_sbuf[row]):
+                nisa.nc_matmul(
+                    dst=block_psum,
+                    stationary=right_sbuf[step],
+                    moving=tile_sbuf,
+                    accumulate=step > 0,
+                )
+        strip_sbuf, start = sbuf(length), (group.first_block + first) * BLOCK
+        nisa.tensor_copy(dst=strip_sbuf, src=strip_psum)
+        nisa.dma_copy(dst=out[:, start : start + length], src=strip_sbuf)
+
+
+def _load_tiles(factor: Tensor, block: int) -> list[Tensor]:
+    """A block's 128 columns of `factor`, in tiles of up to 128 of its k rows."""
+    tiles_sbuf = []
+    for top in range(0, factor.shape[0], BLOCK):
+        depth = min(BLOCK, factor.shape[0] - top)
+        tile_sbuf = nl.ndarray(shape=(depth, BLOCK), dtype=factor.dtype, buffer=nl.sbuf)
+        source = factor[top : top + depth, block * BLOCK : (block + 1) * BLOCK]
+        nisa.dma_copy(dst=tile_sbuf, src=source)
+        tiles_sbuf.append(tile_sbuf)
+    return tiles_sbuf

@@ -1,0 +1,134 @@
+"""What the attention kernels share: blocks held in SBUF, and products in strips of four tiles.
+
+Their tensors are all (heads, partitions, blocks, width). A block is (dim, 128 tokens) in one whose
+name ends in `_t`, and (128 tokens, dim) in the others.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, Final
+
+import nki.isa as nisa
+import nki.language as nl
+
+from sparsekit.kernels.masks import FULL
+from sparsekit.kernels.trainium.blocking import BLOCK
+from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
+from sparsekit.kernels.trainium.scheduling import Chunk, Job, Schedule, progressions, staged
+from sparsekit.kernels.trainium.tiles import Index, Tensor, load_everywhere, sbuf, this_core
+
+STRIP_TILES: Final = BANK_COLUMNS // BLOCK
+
+# Of each partition. The rest holds the tiles in flight, with room for the compiler to overlap them.
+_STAGE_BYTES: Final = 136 * 1024
+_RESIDENT_MASKS: Final = 128
+# A short row is computed in less time than the least that a transfer takes, so rows share theirs.
+_JOBS_PER_DMA: Final = 8
+_LONGEST_STEP: Final = (2**15 - 1) // BLOCK  # A stride has 16 bits.
+
+
+class Blocks:
+    """Some blocks of one head of a tensor, loaded side by side. Evenly spaced ones take one DMA."""
+
+    def __init__(self, tensor: Tensor, head: Index, blocks: Sequence[int]) -> None:
+        _, partitions, _, width = tensor.shape
+        shape = (partitions, len(blocks), width)
+        self._sbuf = nl.ndarray(shape=shape, dtype=tensor.dtype, buffer=nl.sbuf)
+        self._places = {block: place for place, block in enumerate(blocks)}
+        for places, run in progressions(blocks, _LONGEST_STEP):
+            nisa.dma_copy(dst=self._sbuf[:, places, :], src=tensor[head, :, run, :])
+
+    def __getitem__(self, block: int) -> Tensor:
+        return self._sbuf[:, self._places[block], :]
+
+    def multiplied(self, stationary_sbuf: Tensor, blocks: Sequence[int]) -> Tensor:
+        """`stationary.T @ block` for a strip of blocks. Evenly spaced ones take one matmul."""
+        strip_psum = psum(len(blocks) * BLOCK)
+        for at, run in progressions([self._places[block] for block in blocks], _LONGEST_STEP):
+            nisa.nc_matmul(
+                dst=strip_psum[:, at.start * BLOCK : at.stop * BLOCK],
+                stationary=stationary_sbuf,
+                moving=self._sbuf[:, run, :],
+                accumulate=False,
+            )
+        return strip_psum
+
+    def add_weighted(
+        self, sum_psum: Tensor, strip_sbuf: Tensor, blocks: Sequence[int], is_open: bool
+    ) -> None:
+        """`sum += tile @ block` for each tile of a strip. The first opens the sum, if it is not."""
+        length, dtype = len(blocks) * BLOCK, strip_sbuf.dtype
+        turned_psum, turned_sbuf = psum(length, dtype), sbuf(length, dtype=dtype)
+        for at in range(len(blocks)):
+            nisa.nc_transpose(
+                dst=tile_of(turned_psum, at),
+                data=tile_of(strip_sbuf, at),
+                engine=nisa.engine.tensor,
+            )
+        # The Vector engine has the scores to attend to.
+        nisa.tensor_copy(dst=turned_sbuf, src=turned_psum, engine=nisa.engine.scalar)
+        for at, block in enumerate(blocks):
+            nisa.nc_matmul(
+                dst=sum_psum,
+                stationary=tile_of(turned_sbuf, at),
+                moving=self[block],
+                accumulate=is_open or at > 0,
+            )
+
+
+class Share:
+    """The traced core's jobs, and what it holds for all heads: the scale and the partial tiles.
+
+    A stage takes a block from each of the tensors `staging`.
+    """
+
+    def __init__(
+        self, schedule: Schedule, dropped: Tensor, scale: Tensor, staging: Sequence[Tensor]
+    ) -> None:
+        core, cores = this_core()
+        jobs = [job for share in schedule.shares[core::cores] for job in share]
+        size = sum(each.shape[3] * (4 if each.dtype == nl.float32 else 2) for each in staging)
+        self.chunks = staged(jobs, _STAGE_BYTES // size)
+        self.stages = {chunk.stage for chunks in self.chunks.values() for chunk in chunks}
+        self.scale_sbuf = load_everywhere(scale)
+        kinds = sorted({kind for job in jobs for kind in job.kinds} - {FULL})
+        self._dropped = dropped
+        self._masks = Blocks(dropped, 0, kinds) if 0 < len(kinds) <= _RESIDENT_MASKS else None
+
+    def batches(self) -> Iterator[list[Job]]:
+        """The jobs, in groups that load their own blocks together and store their results so."""
+        for _, group in groupby(self.chunks, lambda job: job.by_keys):
+            alike = list(group)
+            for at in range(0, len(alike), _JOBS_PER_DMA):
+                yield alike[at : at + _JOBS_PER_DMA]
+
+    def mask(self, strip_sbuf: Tensor, strip: Chunk, value: float) -> None:
+        """Put `value` wherever the strip's partial tiles drop an element."""
+        if kinds := sorted(set(strip.kinds) - {FULL}):
+            masks = self._masks or Blocks(self._dropped, 0, kinds)
+            for at, kind in enumerate(strip.kinds):
+                if kind != FULL:
+                    tile_sbuf = tile_of(strip_sbuf, at)
+                    nisa.tensor_copy_predicated(dst=tile_sbuf, src=value, predicate=masks[kind])
+
+
+def psum(width: int, dtype: Any = nl.float32) -> Tensor:
+    """A new tile of PSUM on all the partitions."""
+    return nl.ndarray(shape=(BLOCK, width), dtype=dtype, buffer=nl.psum)
+
+
+def tile_of(strip: Tensor, at: int) -> Tensor:
+    return strip[:, at * BLOCK : (at + 1) * BLOCK]
+
+
+def store_batch(tensor: Tensor, head: Index, batch: Sequence[Job], results_sbuf: Tensor) -> None:
+    first = batch[0].slot
+    nisa.dma_copy(dst=tensor[head, :, first : first + results_sbuf.shape[1], :], src=results_sbuf)
+
+
+def repeat(count: int, body: Callable[[Index], None]) -> None:
+    """A loop on the device, unless it would have one trip."""
+    if count == 1:
+        body(0)
+    else:
+        nl.fori_loop(lower=0, upper=count, body_fun=body)

@@ -1,0 +1,252 @@
+"""NKI kernels for the solvers' vector steps.
+
+Shapes
+    k vectors are the columns of an (n, k) tensor; a diagonal is (n, 1); scalars are (1, k).
+    Sums come back as (128 * cores, sums, k) partial sums, which the caller adds up, because the
+    two cores have no way to meet that NKI 0.7 and 0.8 share.
+Layout
+    Each core takes a run of the rows, in tiles of shape (128, depth, k), in a device loop.
+Limits
+    n is a multiple of 256, and k is at most 2048.
+Precision
+    float32 throughout.
+"""
+
+from collections.abc import Callable
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from sparsekit.kernels.trainium.hardware import PARTITIONS
+from sparsekit.kernels.trainium.padded import MAX_VECTORS
+from sparsekit.kernels.trainium.tiles import (
+    Index,
+    Tensor,
+    load_count,
+    load_everywhere,
+    load_rows,
+    output_like,
+    product,
+    quotient,
+    sbuf,
+    store_rows,
+    this_core,
+)
+
+
+@nki.jit
+def ratio(numerator: Tensor, denominator: Tensor, revision: str) -> Tensor:
+    """`numerator / denominator`, or 0 where the denominator vanishes."""
+    out = output_like(denominator)
+    if this_core()[0] == 0:
+        result_sbuf = quotient(load_everywhere(numerator), load_everywhere(denominator))
+        nisa.dma_copy(dst=out, src=result_sbuf[0:1, :])
+    return out
+
+
+@nki.jit
+def dot(x: Tensor, y: Tensor, revision: str) -> Tensor:
+    """`xᵀ y`."""
+    sums_sbuf = _zero_sums(1, x)
+
+    def step(row: Index, depth: int) -> None:
+        _add_dot(sums_sbuf[:, 0, :], load_rows(x, row, depth), load_rows(y, row, depth))
+
+    _for_each_tile(x, step)
+    return _output_sums(sums_sbuf)
+
+
+@nki.jit
+def combine(
+    a: Tensor,
+    x: Tensor,
+    b: Tensor | None,
+    y: Tensor | None,
+    c: Tensor | None,
+    z: Tensor | None,
+    revision: str,
+) -> tuple[Tensor, Tensor]:
+    """`out = a x + b y + c z`, without the terms that are None, and `‖out‖²`."""
+    out, sums_sbuf = output_like(x), _zero_sums(1, x)
+    a_sbuf = load_everywhere(a)
+    terms = [(load_everywhere(s), v) for s, v in ((b, y), (c, z)) if v is not None]
+
+    def step(row: Index, depth: int) -> None:
+        out_sbuf = _scaled(a_sbuf, load_rows(x, row, depth))
+        for scalars_sbuf, vectors in terms:
+            _add_multiple(out_sbuf, scalars_sbuf, load_rows(vectors, row, depth))
+        store_rows(out, row, out_sbuf)
+        _add_dot(sums_sbuf[:, 0, :], out_sbuf, out_sbuf)
+
+    _for_each_tile(x, step)
+    return out, _output_sums(sums_sbuf)
+
+
+@nki.jit
+def weigh(diagonal: Tensor, x: Tensor, against: Tensor, revision: str) -> tuple[Tensor, Tensor]:
+    """`out = D x`, and `againstᵀ out`."""
+    out, sums_sbuf = output_like(x), _zero_sums(1, x)
+
+    def step(row: Index, depth: int) -> None:
+        out_sbuf = _weighed(diagonal, row, load_rows(x, row, depth))
+        store_rows(out, row, out_sbuf)
+        _add_dot(sums_sbuf[:, 0, :], load_rows(against, row, depth), out_sbuf)
+
+    _for_each_tile(x, step)
+    return out, _output_sums(sums_sbuf)
+
+
+@nki.jit
+def cg_residual(
+    r: Tensor, q: Tensor, alpha: Tensor, diagonal: Tensor | None, revision: str
+) -> tuple[Tensor, Tensor]:
+    """`out = r - alpha q`, and the two sums `‖out‖²` and `outᵀ D out`."""
+    out, sums_sbuf = output_like(r), _zero_sums(2, r)
+    alpha_sbuf = load_everywhere(alpha)
+    nisa.tensor_scalar(dst=alpha_sbuf, data=alpha_sbuf, op0=nl.multiply, operand0=-1.0)
+
+    def step(row: Index, depth: int) -> None:
+        r_sbuf = load_rows(r, row, depth)
+        _add_multiple(r_sbuf, alpha_sbuf, load_rows(q, row, depth))
+        store_rows(out, row, r_sbuf)
+        _add_dot(sums_sbuf[:, 0, :], r_sbuf, r_sbuf)
+        _add_dot(sums_sbuf[:, 1, :], r_sbuf, _weighed(diagonal, row, r_sbuf))
+
+    _for_each_tile(r, step)
+    return out, _output_sums(sums_sbuf)
+
+
+@nki.jit
+def cg_direction(
+    x: Tensor,
+    p: Tensor,
+    z: Tensor,
+    alpha: Tensor,
+    beta: Tensor,
+    diagonal: Tensor | None,
+    revision: str,
+) -> tuple[Tensor, Tensor]:
+    """`x + alpha p` and `D z + beta p`."""
+    next_x, next_p = output_like(x), output_like(p)
+    alpha_sbuf, beta_sbuf = load_everywhere(alpha), load_everywhere(beta)
+
+    def step(row: Index, depth: int) -> None:
+        x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
+        _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
+        store_rows(next_x, row, x_sbuf)
+        z_sbuf = _weighed(diagonal, row, load_rows(z, row, depth))
+        _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
+        store_rows(next_p, row, z_sbuf)
+
+    _for_each_tile(x, step)
+    return next_x, next_p
+
+
+@nki.jit
+def project(basis: Tensor, count: Tensor, u: Tensor, w: Tensor, revision: str) -> Tensor:
+    """`vᵀ u` and `vᵀ w` for the first `count` members `v` of a basis, and zeros for the others.
+
+    The members are stacked as (size * n, k). `count` is a (1, 1) int32 tensor, so that one compile
+    serves a whole cycle of GMRES. The result is (128 * cores, size, 2 * k) partial sums.
+    """
+    core, cores = this_core()
+    n, k = u.shape
+    size = basis.shape[0] // n
+    out = nl.ndarray(shape=(cores * PARTITIONS, size, 2 * k), dtype=u.dtype, buffer=nl.shared_hbm)
+
+    def store(member: Index, sums_sbuf: Tensor) -> None:
+        mine = out[core * PARTITIONS : (core + 1) * PARTITIONS, nl.ds(start=member, size=1), :]
+        nisa.dma_copy(dst=mine, src=sums_sbuf.reshape(shape=(PARTITIONS, 1, 2 * k)))
+
+    def project_on(member: Index) -> None:
+        sums_sbuf = _zero_sums(2, u)
+
+        def step(row: Index, depth: int) -> None:
+            v_sbuf = load_rows(basis, member * n + row, depth)
+            _add_dot(sums_sbuf[:, 0, :], v_sbuf, load_rows(u, row, depth))
+            _add_dot(sums_sbuf[:, 1, :], v_sbuf, load_rows(w, row, depth))
+
+        _for_each_tile(u, step)
+        store(member, sums_sbuf)
+
+    members, zeros_sbuf = load_count(count), _zero_sums(2, u)
+    nl.fori_loop(lower=0, upper=members, body_fun=project_on)
+    nl.fori_loop(lower=members, upper=size, body_fun=lambda member: store(member, zeros_sbuf))
+    return out
+
+
+@nki.jit
+def accumulate(
+    basis: Tensor, count: Tensor, weights: Tensor, x: Tensor, revision: str
+) -> tuple[Tensor, Tensor]:
+    """`out = x + Σ weights[j] basis[j]` over the first `count` members, and `‖out‖²`.
+
+    `basis` and `count` are as for `project`, and `weights` is (size, k).
+    """
+    out, sums_sbuf = output_like(x), _zero_sums(1, x)
+    members = load_count(count)
+
+    def step(row: Index, depth: int) -> None:
+        out_sbuf = load_rows(x, row, depth)
+
+        def add_member(member: Index) -> None:
+            v_sbuf = load_rows(basis, member * x.shape[0] + row, depth)
+            _add_multiple(out_sbuf, load_everywhere(weights, member), v_sbuf)
+
+        nl.fori_loop(lower=0, upper=members, body_fun=add_member)
+        store_rows(out, row, out_sbuf)
+        _add_dot(sums_sbuf[:, 0, :], out_sbuf, out_sbuf)
+
+    _for_each_tile(x, step)
+    return out, _output_sums(sums_sbuf)
+
+
+def _for_each_tile(vectors: Tensor, step: Callable[[Index, int], None]) -> None:
+    """Call `step(first row, depth)` for each of this core's tiles."""
+    core, cores = this_core()
+    n, k = vectors.shape
+    first, depth = core * n // cores, MAX_VECTORS // k
+    tiles, rest = divmod(n // cores // PARTITIONS, depth)
+    height = PARTITIONS * depth
+    if tiles:
+        nl.fori_loop(lower=0, upper=tiles, body_fun=lambda i: step(i * height + first, depth))
+    if rest:
+        step(tiles * height + first, rest)
+
+
+def _scaled(scalars_sbuf: Tensor, x_sbuf: Tensor) -> Tensor:
+    depth = x_sbuf.shape[1]
+    return product(x_sbuf, scalars_sbuf.expand_dim(dim=1).broadcast(dim=1, size=depth))
+
+
+def _add_multiple(y_sbuf: Tensor, scalars_sbuf: Tensor, x_sbuf: Tensor) -> None:
+    nisa.tensor_tensor(dst=y_sbuf, data1=y_sbuf, data2=_scaled(scalars_sbuf, x_sbuf), op=nl.add)
+
+
+def _weighed(diagonal: Tensor | None, row: Index, x_sbuf: Tensor) -> Tensor:
+    if diagonal is None:
+        return x_sbuf
+    _, depth, k = x_sbuf.shape
+    return product(x_sbuf, load_rows(diagonal, row, depth).broadcast(dim=2, size=k))
+
+
+def _zero_sums(count: int, vectors: Tensor) -> Tensor:
+    sums_sbuf = sbuf(count, vectors.shape[1])
+    nisa.memset(dst=sums_sbuf, value=0.0)
+    return sums_sbuf
+
+
+def _add_dot(sums_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor) -> None:
+    by_vector_sbuf = product(x_sbuf, y_sbuf).permute(dims=(0, 2, 1))
+    part_sbuf = sbuf(x_sbuf.shape[2])
+    nisa.tensor_reduce(dst=part_sbuf, op=nl.add, data=by_vector_sbuf, axis=(2,))
+    nisa.tensor_tensor(dst=sums_sbuf, data1=sums_sbuf, data2=part_sbuf, op=nl.add)
+
+
+def _output_sums(sums_sbuf: Tensor) -> Tensor:
+    core, cores = this_core()
+    shape = (cores * PARTITIONS, *sums_sbuf.shape[1:])
+    out = nl.ndarray(shape=shape, dtype=nl.float32, buffer=nl.shared_hbm)
+    nisa.dma_copy(dst=out[core * PARTITIONS : (core + 1) * PARTITIONS, :, :], src=sums_sbuf)
+    return out

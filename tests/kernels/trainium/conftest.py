@@ -1,0 +1,49 @@
+"""The cores that the kernel tests run on: the emulator always, and AWS's tools where present."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from sparsekit.kernels.trainium import discovery
+from sparsekit.kernels.trainium.backend import NeuronBackend
+from sparsekit.kernels.trainium.cores import SimulatedCore, TorchCore
+
+CORES = {
+    "emulator-lnc1": lambda: SimulatedCore("neuron-emu:0", discovery.emulated_kernels(), lnc=1),
+    "emulator-lnc2": lambda: SimulatedCore("neuron-emu:0", discovery.emulated_kernels(), lnc=2),
+    # The chip's host code, torch tensors and all, with the emulator in place of the launch.
+    "emulator-torch": lambda: TorchCore(
+        torch.device("cpu"), discovery.emulated_kernels(), wrap=lambda kernel: kernel[2]
+    ),
+    "sdk-simulator": lambda: SimulatedCore("simulator:0", discovery.sdk_kernels(), lnc=2),
+    "chip": lambda: discovery.open_neuron_core(0),
+}
+
+
+@cache
+def open_core(name):
+    return CORES[name]()
+
+
+@pytest.fixture(params=CORES)
+def core(request, monkeypatch):
+    if request.param == "sdk-simulator":
+        monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2")  # It would assume Trn3.
+    try:
+        return open_core(request.param)
+    except RuntimeError:
+        if request.param.startswith("emulator"):
+            raise
+        pytest.skip("needs AWS's Neuron SDK" + " and a chip" * (request.param == "chip"))
+
+
+@pytest.fixture
+def backend(core):
+    return NeuronBackend(core)
+
+
+@pytest.fixture
+def emulated():
+    """The back end for tests that read the emulator's counters."""
+    return NeuronBackend(open_core("emulator-lnc2"))
