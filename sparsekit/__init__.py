@@ -1,0 +1,54 @@
+"""Fast sparse products and linear solvers that check their own answers."""
+
+from pathlib import Path as _Path
+
+# In a checkout, kernels/, solvers/ and screening/ lie beside this folder instead of inside it.
+if not (_Path(__file__).parent / "kernels").is_dir():
+    __path__.append(str(_Path(__file__).parent.parent))
+
+from sparsekit import screening, solvers
+from sparsekit._convert import from_dense, from_scipy, from_torch, operator
+from sparsekit._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
+from sparsekit._operator import Operator
+from sparsekit._products import spmm, spmv
+from sparsekit._sddmm import sddmm
+from sparsekit.files import FileFormatError, list_matrices, load, open, save, writer
+from sparsekit.kernels import devices
+from sparsekit.kernels.cpu.pool import get_num_threads, set_num_threads
+from sparsekit.sharding import ShardedOperator, shard
+from sparsekit.solvers import ConvergenceError, Solver, SolveResult, Status, solve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BSRMatrix",
+    "COOMatrix",
+    "CSCMatrix",
+    "CSRMatrix",
+    "ConvergenceError",
+    "FileFormatError",
+    "Operator",
+    "ShardedOperator",
+    "SolveResult",
+    "Solver",
+    "Status",
+    "devices",
+    "from_dense",
+    "from_scipy",
+    "from_torch",
+    "get_num_threads",
+    "list_matrices",
+    "load",
+    "open",
+    "operator",
+    "save",
+    "screening",
+    "sddmm",
+    "set_num_threads",
+    "shard",
+    "solve",
+    "solvers",
+    "spmm",
+    "spmv",
+    "writer",
+]

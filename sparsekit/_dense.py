@@ -1,0 +1,105 @@
+"""Dense arguments: arrays, lists and CPU tensors in, and the same kind of array out."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit._extras import is_tensor, require
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """`value` as a numeric NumPy array, on the same memory where it has any."""
+    if type(value) is not np.ndarray:
+        if scipy.sparse.issparse(value):
+            raise TypeError(f"{name} is sparse; expected a dense array. Use {name}.toarray()")
+        if np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked entries; choose their value with {name}.filled()")
+        value = _tensor_as_array(name, value) if is_tensor(value) else value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} has dtype {array.dtype}; expected an array of numbers")
+    return array
+
+
+def like(given: Any, result: NDArray[Any]) -> Any:
+    """`result` as a tensor if `given` is one."""
+    return require("torch").from_numpy(result) if is_tensor(given) else result
+
+
+def is_bfloat16_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor of the one floating-point type that NumPy cannot view."""
+    return is_tensor(value) and value.dtype is sys.modules["torch"].bfloat16
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
+def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Have `torch.compile` break its graph at `function` and not trace it."""
+
+    @wraps(function)
+    def call(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
+        untraced = sys.modules["torch"].compiler.disable(function) if is_compiling() else function
+        return untraced(*arguments, **named)
+
+    return call
+
+
+def is_tracked(value: Any) -> bool:
+    """Whether `value` is a tensor whose uses torch must see, to differentiate or compile."""
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling():
+        return True
+    return bool((value.requires_grad and torch.is_grad_enabled()) or _has_tangent(value))
+
+
+def refuse_gradients(name: str, tensor: Any) -> None:
+    """Raise rather than cut a tensor off from the graph that it is part of."""
+    if is_tracked(tensor):
+        raise ValueError(
+            f"{name} requires gradients, which this use of it does not give; pass {name}.detach()"
+        )
+
+
+def check_dense(name: str, tensor: Any) -> None:
+    """Refuse a sparse tensor, and one whose forward-mode derivative would be lost."""
+    if _has_tangent(tensor):
+        raise NotImplementedError(f"{name} has a forward-mode derivative; use backward() instead")
+    if tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"{name} is sparse; expected a dense tensor. Use {name}.to_dense()")
+
+
+def check_on_host(name: str, tensor: Any) -> None:
+    """Refuse to bring a tensor off its device unasked."""
+    if not tensor.is_cpu:
+        raise ValueError(
+            f"{name} is on {tensor.device}; expected the CPU. Use {name}.cpu(), or move the matrix "
+            f"with A.to('{tensor.device}')"
+        )
+
+
+def _has_tangent(tensor: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _tensor_as_array(name: str, tensor: Any) -> NDArray[Any]:
+    torch = require("torch")
+    refuse_gradients(name, tensor)
+    check_dense(name, tensor)
+    check_on_host(name, tensor)
+    if tensor.dtype == torch.bfloat16:
+        raise TypeError(f"{name} is bfloat16, which NumPy cannot hold; use {name}.float()")
+    array: NDArray[Any] = tensor.numpy(force=True)
+    return array
