@@ -1,0 +1,67 @@
+"""Gradients of a solve, from one more solve rather than from its steps.
+
+If `A x = b` and `g` is the gradient at `x`, then `y` with `Aᴴ y = g` is the gradient at `b`, and
+`−y xᴴ`, sampled at the stored positions, is the gradient at the values of `A`.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse.linalg import aslinearoperator
+from torch import Tensor
+
+from sparsekit._operator import Operator, host_matrix
+from sparsekit._sddmm import sddmm
+
+
+def with_gradients(x: Tensor, A: Any, b: Tensor, solve: Callable[[Any, Tensor], Any]) -> Tensor:
+    """The solution `x`, made a function of `b` and the values of `A`.
+
+    `solve(adjoint of A, g)` is called in the backward pass, and returns a `SolveResult`.
+    """
+    values = A._shared_values() if isinstance(A, Operator) else None
+    # Operators cannot change unnoticed before the backward pass. Other matrices are copied.
+    kept = A if isinstance(A, Operator) else adjoint(A)
+    solution: Tensor = _Solution.apply(values, b, x, kept, solve)  # type: ignore[no-untyped-call]
+    return solution
+
+
+def adjoint(A: Any) -> Any:
+    """The conjugate transpose of a matrix or a linear operator."""
+    if isinstance(A, Operator):
+        return A.H
+    if scipy.sparse.issparse(A) or (isinstance(A, Tensor) and A.layout != torch.strided):
+        return host_matrix(A).T.conj(copy=True)
+    return aslinearoperator(A).H if hasattr(A, "matvec") else np.conj(np.asarray(A)).T
+
+
+class _Solution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor | None, b: Tensor, x: Tensor, A: Any, solve: Any
+    ) -> Tensor:
+        solution = x.clone()
+        ctx.save_for_backward(values, solution)
+        ctx.A, ctx.solve, ctx.b_is_complex = A, solve, b.is_complex()
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (values, x), A, values_grad = ctx.saved_tensors, ctx.A, None
+        A = A if values is None else A.with_values(values)
+        if grad.isfinite().all():
+            result = ctx.solve(A.H if isinstance(A, Operator) else A, grad)
+            if not np.isin(result.status, ("converged", "precision_limit")).all():
+                warnings.warn(f"the gradient of a solve is inexact. {result}", RuntimeWarning, 2)
+            y = result.x
+        else:  # Loss scaling overflows on purpose, and expects to find that in the gradients.
+            y = torch.full_like(grad, torch.nan)
+        if ctx.needs_input_grad[0]:
+            left, right = (y[:, None], x[:, None]) if x.ndim == 1 else (y, x)
+            samples = sddmm(A, -left, right.conj()).values.to(values.device)
+            values_grad = samples if values.is_complex() else samples.real
+        return values_grad, y if ctx.b_is_complex else y.real, None, None, None

@@ -1,0 +1,50 @@
+"""What to tell the caller about a right-hand side: the cause of a failure, where that is known."""
+
+from collections.abc import Sequence
+
+from sparsekit.kernels import get_backend
+from sparsekit.solvers._refinement import Column, Refinement
+from sparsekit.solvers._result import Attempt
+from sparsekit.solvers._rows import dtype_of
+from sparsekit.solvers._status import Status
+
+_FOR_HERMITIAN = "cg", "minres"
+_STUCK = Status.STAGNATED, Status.BREAKDOWN, Status.INDEFINITE
+
+
+def advice(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> str:
+    """The next step for one column of a finished solve."""
+    if column.status is Status.CONVERGED and column.lopsided:
+        return (
+            "The true residual meets the tolerance, but the largest rows of A dominate it, and the "
+            "others are not solved. Raise maxiter, or scale the rows of A and b to like sizes."
+        )
+    usual = Status(column.status or "").advice
+    if column.status not in _STUCK:
+        return usual
+    if column.is_inconsistent:
+        return (
+            "The system is inconsistent. A has a row of zeros, or columns that sum to zero to "
+            "within rounding, and b does not, which leaves a relative residual of at least "
+            f"{(column.least or 0) / column.b_norm:.1e}. Correct that row, fix an unknown, or "
+            "subtract its mean from b in each connected part of A."
+        )
+    dtype = dtype_of(work.x)
+    if any(attempt.method == "direct" and attempt.iterations for attempt in attempts):
+        remedy = "Solve in double precision" if dtype.char in "fF" else "Check how A is built"
+        return (
+            f"Even a complete factorisation fails, so A is singular, or too near it for {dtype}, "
+            f"or x does not fit that type. {remedy}; for least squares, use "
+            "scipy.sparse.linalg.lsqr."
+        )
+    last = attempts[-1]
+    needs_symmetry = last.method in _FOR_HERMITIAN and work.system.has_entries
+    if needs_symmetry and not work.system.is_hermitian():
+        return f"A is not Hermitian, as {last.method!r} needs. Use method='auto' or 'gmres'."
+    working = get_backend(last.device).working_dtype(dtype)
+    if working != dtype:
+        return (
+            f"{usual} A may also be too ill-conditioned to refine from {working}, in which "
+            f"{last.device} iterates; device='cpu' iterates in {dtype}."
+        )
+    return usual

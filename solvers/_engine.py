@@ -1,0 +1,243 @@
+"""Carrying out a strategy: setting up each stage once, running it, and noting how it went."""
+
+import copy
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+
+from sparsekit.kernels import get_backend
+from sparsekit.kernels.interface import Backend
+from sparsekit.solvers._bicgstab import BiCGSTAB
+from sparsekit.solvers._cg import CG
+from sparsekit.solvers._chebyshev import ChebyshevIteration
+from sparsekit.solvers._gmres import GMRES
+from sparsekit.solvers._krylov import Action, Krylov
+from sparsekit.solvers._minres import MINRES
+from sparsekit.solvers._refinement import Refinement
+from sparsekit.solvers._result import Attempt
+from sparsekit.solvers._rows import dtype_of
+from sparsekit.solvers._run import Setup
+from sparsekit.solvers._spectrum import estimate_spectrum
+from sparsekit.solvers._status import Status
+from sparsekit.solvers._strategy import Stage, Strategy
+from sparsekit.solvers._survey import Survey
+from sparsekit.solvers._system import System, as_preconditioner
+from sparsekit.solvers.preconditioners import BY_NAME, Preconditioner
+from sparsekit.solvers.preconditioners._polynomial import SAFETY
+from sparsekit.solvers.preconditioners._superlu import CompleteLU
+
+METHODS: Final = ("auto", "cg", "gmres", "bicgstab", "minres", "chebyshev", "direct")
+PRECONDITIONERS: Final = ("auto", *BY_NAME)
+
+_KINDS: Final[dict[str, type[Preconditioner]]] = {**BY_NAME, "direct": CompleteLU}
+_SUCCESSES: Final = Status.CONVERGED, Status.PRECISION_LIMIT
+
+
+class Engine:
+    """A system with the caller's choices, and whatever has been set up for it so far."""
+
+    survey_type = Survey
+
+    def __init__(
+        self,
+        system: System,
+        backend: Backend,
+        method: str,
+        preconditioner: Any,
+        restart: int,
+        budget: float,
+    ) -> None:
+        if method not in METHODS:
+            raise ValueError(f"method is {method!r}; expected one of {_listed(METHODS)}")
+        self.system, self.backend, self.survey = system, backend, self.survey_type(system, budget)
+        self._method, self._restart = method, restart
+        self.given: Preconditioner | System | None = None
+        self._preconditioner = self._take_preconditioner(preconditioner)
+        if method == "direct":
+            if self._preconditioner not in ("auto", None):
+                raise ValueError("method 'direct' takes no preconditioner; leave that unset")
+            CompleteLU._check_device(backend)
+        self._built: dict[Any, Preconditioner] = {}
+        self._setups: dict[tuple[Stage, np.dtype[Any]], Setup] = {}
+        self._last_success: Stage | None = None
+        self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the method or the preconditioner is left to it."""
+        return "auto" in (self._method, self._preconditioner)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Held to set up. A forked child makes its own, since a lost thread may hold this one."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_setups": {}, "_locks": {}}
+
+    def for_values(self, system: System, same_pattern: bool, keep_preconditioner: bool) -> "Engine":
+        """An engine for other values, which starts where this one succeeded if that still suits."""
+        other = copy.copy(self)
+        other.system, other._built = system, {}
+        other.survey = self.survey_type(system, self.survey.budget)
+        for key, built in self._built.copy().items():
+            if built.dtype.kind == "c" and system.dtype.kind != "c":
+                continue
+            if keep_preconditioner:
+                other._built[key] = built
+            # Factors reuse nothing, and must pass the memory check again.
+            elif same_pattern and key[0] != "direct":
+                with suppress(ValueError):  # It no longer suits; a solve that needs it will say so.
+                    other._built[key] = built._for(system)
+        if (last := self._last_success) and self._method == "auto":
+            lost_symmetry = last.method in ("cg", "minres") and not other.survey.hermitian
+            # It was the earlier pattern that made the factors cheap.
+            may_fill = last.method == "direct" and not (same_pattern or other._built)
+            if lost_symmetry or may_fill:
+                other._last_success = None
+        return other
+
+    def solve(self, work: Refinement) -> list[Attempt]:
+        """Give every column a status, and return what was tried."""
+        strategy = Strategy(self.survey, self.backend is get_backend("cpu"), work.maxiter)
+        attempts: list[Attempt] = []
+        for stage in self._stages(strategy):
+            if attempts:
+                work.reopen(after_factors=attempts[-1].method == "direct")
+                self._forget_all_but(stage)
+            attempts.append(self._attempt(stage, work, strategy))
+            if not work.failed:
+                if all(column.status in _SUCCESSES for column in work.columns):
+                    self._last_success = stage
+                break
+        return attempts
+
+    def _stages(self, strategy: Strategy) -> Iterator[Stage]:
+        first = self._last_success
+        if first:
+            yield first
+        for stage in strategy.stages(self._method, self._preconditioner, self._keeps_symmetry):
+            if not first or (stage, stage.horizon) != (first, first.horizon):
+                yield stage
+
+    def _attempt(self, stage: Stage, work: Refinement, strategy: Strategy) -> Attempt:
+        backend, columns = self._backend_for(stage), [work.columns[j] for j in work.unsolved]
+        before = [(column.iterations, column.residual) for column in columns]
+        names = stage.method, stage.preconditioner, backend.name, stage.reason
+        if not columns:
+            return Attempt(*names, 0, "not needed")
+        try:
+            with self._lock:
+                setup = self._setup(stage, backend, backend.working_dtype(dtype_of(work.x)))
+        except (ValueError, MemoryError) as error:
+            if self._preconditioner != "auto" or self._method in ("direct", "chebyshev"):
+                raise
+            for column in columns:
+                column.status = Status.BREAKDOWN
+            return Attempt(*names, 0, f"could not be set up ({error})")
+        work.improve(setup, stage.horizon)
+        worst = max(range(len(columns)), key=lambda i: [None, *Status].index(columns[i].status))
+        column, (steps_before, residual_before) = columns[worst], before[worst]
+        steps, rate = column.iterations - steps_before, None
+        if column.too_slow and 0 < column.residual < 0.5 * residual_before:
+            rate = math.log10(residual_before / column.residual) / steps
+        strategy.record(stage, column.status, rate)
+        return Attempt(*names, steps, "too slow" if column.too_slow else str(column.status))
+
+    def _backend_for(self, stage: Stage) -> Backend:
+        kind = _KINDS.get(_preconditioner_of(stage) or "")
+        return get_backend("cpu") if kind and kind.host_only else self.backend
+
+    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
+        if (setup := self._setups.get((stage, dtype))) is None:
+            M, A = self._place(stage, backend, dtype), self.system.on(backend, dtype)
+            methods: dict[str, Callable[..., Krylov]] = {
+                "cg": CG,
+                "gmres": partial(GMRES, restart=self._restart),
+                "bicgstab": BiCGSTAB,
+                "minres": MINRES,
+                # GMRES refines as the plain iteration does, and also mends a poor factorisation.
+                "direct": partial(GMRES, restart=10),
+            }
+            if stage.method == "chebyshev":
+                methods["chebyshev"] = self._chebyshev(backend, A, M and M(1), dtype)
+            setup = self._setups[stage, dtype] = Setup(methods[stage.method], backend, dtype, A, M)
+        return setup
+
+    def _place(
+        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+    ) -> Callable[[int], Action] | None:
+        if isinstance(self.given, System):
+            action = self.given.on(backend, dtype)
+            return lambda _: action
+        if self.given is not None:
+            return self.given._on(backend, dtype).for_columns
+        if (name := _preconditioner_of(stage)) is None:
+            return None
+        if (built := self._built.get((name, stage.options))) is None:
+            if name == "direct":
+                self._check_factors_fit()
+            built = self._built[name, stage.options] = _KINDS[name](
+                self.system, **dict(stage.options)
+            )
+        return built._on(backend, dtype).for_columns
+
+    def _forget_all_but(self, stage: Stage) -> None:
+        """Free what the stages that failed have built, before the next one builds its own."""
+        key = _preconditioner_of(stage), stage.options
+        with self._lock:
+            self._built = {key: self._built[key]} if key in self._built else {}
+            self._setups = {}
+
+    def _chebyshev(
+        self, backend: Backend, A: Action, M: Action | None, dtype: np.dtype[Any]
+    ) -> Callable[..., Krylov]:
+        self.system.require_hermitian("chebyshev")
+        near, far = estimate_spectrum(backend, A, M, self.system.n, dtype, most_steps=2000)
+        if near / far <= 0:
+            raise ValueError("'chebyshev' needs a definite matrix, and A is not; use 'minres'")
+        return partial(ChebyshevIteration, interval=(near / SAFETY, far * SAFETY))
+
+    def _check_factors_fit(self) -> None:
+        if self.system.has_entries and not self.survey.can_factor():
+            raise MemoryError(
+                f"the factors of A would take more than max_memory, {self.survey.budget / 1e6:g} "
+                "MB; raise that, or use an iterative method"
+            )
+
+    def _take_preconditioner(self, given: Any) -> str | None:
+        if isinstance(given, Preconditioner):
+            as_preconditioner("preconditioner", given, self.system)
+            given._check_device(self.backend)
+            self.given = given
+            return given.name
+        if given is not None and not isinstance(given, str):
+            self.given = as_preconditioner("preconditioner", given, self.system)
+            return "custom"
+        if given is not None and given not in PRECONDITIONERS:
+            raise ValueError(
+                f"preconditioner is {given!r}; expected one of {_listed(PRECONDITIONERS)}, None, "
+                "or a linear operator"
+            )
+        if given in BY_NAME:
+            BY_NAME[given]._check_device(self.backend)
+        return None if given is None else str(given)
+
+    def _keeps_symmetry(self) -> bool:
+        if isinstance(self.given, System):
+            return self.given.is_hermitian()
+        return BY_NAME.get(self._preconditioner or "", Preconditioner).keeps_symmetry
+
+
+def _preconditioner_of(stage: Stage) -> str | None:
+    return "direct" if stage.method == "direct" else stage.preconditioner
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names))

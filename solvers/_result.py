@@ -1,0 +1,163 @@
+"""What a solve returns, or raises."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparsekit._extras import require
+from sparsekit.solvers._status import Status
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One method and preconditioner that a solve tried.
+
+    Attributes
+    ----------
+    method, preconditioner, device
+        What ran, and where.
+    reason : str
+        Why it was chosen.
+    iterations : int
+        The steps that it took.
+    outcome : str
+        A `Status`, or ``"too slow"``, ``"not needed"`` or ``"could not be set up (...)"``.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> print(sk.solve(sk.from_dense([[2.0]]), [1.0]).attempts[0])
+    direct on cpu (small or narrow, so the factors are cheap): converged after 1 iteration
+    """
+
+    method: str
+    preconditioner: str | None
+    device: str
+    reason: str
+    iterations: int
+    outcome: str
+
+    def __str__(self) -> str:
+        solver = _describe(self.method, self.preconditioner)
+        ending = f"{self.outcome} after {_steps(self.iterations)}"
+        return f"{solver} on {self.device} ({self.reason}): {ending}"
+
+
+@dataclass(frozen=True, eq=False)
+class SolveResult:
+    """The answer to a solve, and the verdict on it.
+
+    For a 2-D `b`, `converged`, `status`, `iterations` and `residual` are arrays with an item for
+    each column, and `history` is a list.
+
+    Attributes
+    ----------
+    x : array or tensor
+        The solution, shaped like `b`. After a failure, the best iterate that was checked; at the
+        iteration limit, the latest one.
+    status : Status
+        How the solve ended.
+    iterations : int
+        Steps of the method, over all restarts.
+    residual : float
+        ``‖b − A x‖ / ‖b‖``, recomputed in double precision from `x` and the caller's `A`.
+    history : ndarray
+        The relative residual before the first step and after each: the method's own estimate,
+        except at the start and wherever the true one was computed.
+    method : str
+        The method that took the last step.
+    preconditioner : str or None
+        Its preconditioner: a name, ``"custom"`` for the caller's own, or None.
+    attempts : tuple of Attempt
+        What was tried, in order, and why.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> result = sk.solve(sk.from_dense([[2.0, 0.0], [0.0, 4.0]]), [2.0, 2.0], method="cg")
+    >>> result.x, result.converged, result.iterations
+    (array([1. , 0.5]), True, 1)
+    """
+
+    x: Any = field(repr=False)
+    status: Any
+    iterations: Any
+    residual: Any
+    history: Any = field(repr=False)
+    attempts: tuple[Attempt, ...] = field(repr=False)
+    method: str
+    preconditioner: str | None
+    _advice: tuple[str, ...] = field(repr=False)  # The next step for each column.
+
+    @property
+    def converged(self) -> Any:
+        """Whether the true residual meets the tolerance."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def message(self) -> str:
+        """The outcome in words, with the next step to take. Of several, it tells the worst."""
+        statuses = [self.status] if isinstance(self.status, Status) else list(self.status)
+        if not statuses:
+            return "There were no right-hand sides."
+        steps, residuals = np.atleast_1d(self.iterations, self.residual)
+        rank = list(Status).index
+        worst = max(range(len(statuses)), key=lambda j: (rank(statuses[j]), residuals[j]))
+        solver = _describe(self.method, self.preconditioner)
+        text = (
+            f"{solver}: {statuses[worst]} after {_steps(steps[worst])}, relative residual "
+            f"{residuals[worst]:.2e}. {self._advice[worst]}"
+        )
+        if len(self.attempts) > 1:
+            text += f" Tried: {'; '.join(map(str, self.attempts))}."
+        if len(statuses) == 1:
+            return text
+        solved = statuses.count(Status.CONVERGED)
+        return f"{solved} of {len(statuses)} columns converged. Column {worst}, {text}"
+
+    def __str__(self) -> str:
+        return self.message
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw `history` on Matplotlib axes, new ones by default, and return them."""
+        if ax is None:
+            _, ax = require("matplotlib.pyplot").subplots(layout="constrained")
+        histories = self.history if isinstance(self.history, list) else [self.history]
+        for column, history in enumerate(histories):
+            shown = np.where(history > 0, history, np.nan)
+            ax.plot(shown, marker="o", markevery=[-1], label=f"column {column}")
+        if any((history > 0).any() for history in histories):
+            ax.set_yscale("log")
+        title = f"{self.method}, preconditioner: {self.preconditioner or 'none'}"
+        ax.set(xlabel="iteration", ylabel="‖b − A x‖ / ‖b‖", title=title)
+        ax.grid(visible=True, alpha=0.3)
+        if 1 < len(histories) <= 10:
+            ax.legend()
+        return ax
+
+
+class ConvergenceError(RuntimeError):
+    """A solve did not meet its tolerance. `result` holds how far it got.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> try:
+    ...     sk.solve(sk.from_dense([[1.0, 1.0], [1.0, 1.0]]), [1.0, 0.0])
+    ... except sk.ConvergenceError as error:
+    ...     print(error.result.converged)
+    False
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__(result)  # As the sole argument, it survives pickling and gives the text.
+        self.result = result
+
+
+def _describe(method: str, preconditioner: str | None) -> str:
+    return f"{method} with {preconditioner}" if preconditioner else method
+
+
+def _steps(count: int) -> str:
+    return "1 iteration" if count == 1 else f"{count} iterations"

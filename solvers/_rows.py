@@ -1,0 +1,55 @@
+"""The few things that the outer loop does with vectors and that NumPy and torch spell differently.
+
+Its vectors are the rows of NumPy arrays, or of tensors where the device itself judges the solve.
+"""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows: TypeAlias = Any
+"""A NumPy array or a tensor."""
+
+
+def is_on_host(rows: Rows) -> bool:
+    """Whether `rows` is a NumPy array."""
+    return isinstance(rows, np.ndarray)
+
+
+def to_host(rows: Rows) -> NDArray[Any]:
+    """`rows` as a NumPy array."""
+    return np.asarray(rows if is_on_host(rows) else rows.numpy(force=True))
+
+
+def beside(rows: Rows, array: NDArray[Any]) -> Rows:
+    """`array` as the kind of array that `rows` is, on the same device."""
+    return array if is_on_host(rows) else sys.modules["torch"].from_numpy(array).to(rows.device)
+
+
+def dtype_of(rows: Rows) -> np.dtype[Any]:
+    """The NumPy type of the elements."""
+    dtype: np.dtype[Any] = rows.dtype if is_on_host(rows) else np.dtype(str(rows.dtype)[6:])
+    return dtype
+
+
+def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = False) -> Rows:
+    """`rows` in C order and of type `dtype`: the same memory if it is so already, unless `copy`."""
+    if is_on_host(rows):
+        return rows.astype(dtype, order="C", copy=copy)
+    torch = sys.modules["torch"]
+    form = torch.contiguous_format
+    return rows.to(getattr(torch, dtype.name), copy=copy, memory_format=form).contiguous()
+
+
+def copy_of(rows: Rows) -> Rows:
+    """A copy, on the same device."""
+    return rows.copy() if is_on_host(rows) else rows.clone()
+
+
+def zeros_like(rows: Rows, dtype: np.dtype[Any]) -> Rows:
+    """Zeros in C order and of type `dtype`, on the device of `rows`."""
+    if is_on_host(rows):
+        return np.zeros(rows.shape, dtype)
+    return rows.new_zeros(rows.shape, dtype=getattr(sys.modules["torch"], dtype.name))

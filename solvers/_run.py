@@ -1,0 +1,164 @@
+"""One run of a Krylov method on the device: from a true residual to a correction."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+
+from sparsekit.kernels.interface import Backend
+from sparsekit.solvers._krylov import Action, Krylov
+from sparsekit.solvers._rows import Rows, beside, cast, copy_of, dtype_of, is_on_host, to_host
+from sparsekit.solvers._scaling import exponent, scale_by
+from sparsekit.solvers._status import Status
+from sparsekit.solvers._system import ScaledAction
+
+# A stage shows its rate for a third of its horizon before it is judged, or for this long.
+_LONGEST_TRIAL: Final = 3000
+# When so many steps gain less than a digit, it pays to ask whether there is a solution at all.
+_SUSPICIOUS: Final = 1000
+
+Observer: TypeAlias = Callable[[Callable[[], Rows]], None]
+"""Called after each step with a function that forms the corrections so far, at some cost."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A method, with its operator and preconditioner on the device in the working type."""
+
+    method: Callable[..., Krylov]
+    backend: Backend
+    dtype: np.dtype[Any]
+    A: ScaledAction
+    M: Callable[[int], Action] | None
+    """Makes the preconditioner for k right-hand sides. A run has its own, with work vectors."""
+
+
+@dataclass
+class Course:
+    """One right-hand side's run: where it starts and should end, then how it went."""
+
+    start: float
+    goal: float
+    limit: int
+    horizon: int | None = None
+    """Give up, as `too_slow`, once the rate says that more steps than this are still to come."""
+    is_hopeless: Callable[[], bool] | None = None
+    """Tells whether there is no solution to find. It is asked only when progress is very slow."""
+    estimates: list[float] = field(default_factory=list)
+    status: Status | None = None
+    too_slow: bool = False
+
+
+def run(
+    setup: Setup,
+    residuals: Rows,
+    courses: Sequence[Course],
+    observe: Observer | None = None,
+    patient: bool = False,
+) -> Rows:
+    """Solve `A d = residuals` by the method's own estimate, and return `d` in the same type.
+
+    `residuals` is used up. Each course gets its estimates and its status, which is not yet a
+    verdict. A `patient` run goes on through stagnation and indefiniteness, as SciPy's solvers do.
+    """
+    backend, outer_dtype = setup.backend, dtype_of(residuals)
+    powers = [exponent(course.start) for course in courses]
+    for row, power in zip(residuals, powers, strict=True):
+        scale_by(row, -power)
+    stays = backend.judges and not is_on_host(residuals)
+    r = backend.adopt(cast(residuals if stays else to_host(residuals), setup.dtype))
+    M = setup.M(len(courses)) if setup.M else None
+    method = setup.method(backend, setup.A, M, r, residuals.shape, setup.dtype)
+    watches = {j: _Watch(course, powers[j], method, patient) for j, course in enumerate(courses)}
+    finished: dict[int, Rows] = {}
+
+    def corrections(copy: bool = True) -> Rows:
+        rows = method.solution()
+        rows = cast(rows if stays else beside(residuals, backend.fetch(rows)), outer_dtype, copy)
+        for j, row in enumerate(rows):
+            scale_by(row, powers[j] + setup.A.power)
+            if j in finished:
+                row[:] = finished[j]
+        return rows
+
+    fused = method.fuse(min(watch.low_enough for watch in watches.values()))
+    fused = fused or backend.replay(method.steps(), method.period)
+    take, taken = fused.run if fused else partial(backend.run, method.steps()), 0
+    while True:
+        nearest_limit = min(watch.course.limit for watch in watches.values())
+        stopped: list[int] = []
+        while not stopped:
+            batch = 1 if observe else (fused or backend).steps_per_read
+            count = min(batch, nearest_limit - taken, method.prepare(taken) or batch)
+            taken += count
+            for values in take(count):
+                for j, items in enumerate(zip(*values, strict=True)):
+                    if courses[j].status is None and watches[j].see(*method.read(j, *items)):
+                        stopped.append(j)
+            if observe:
+                observe(corrections)
+        if len(stopped) == len(watches):
+            return corrections(copy=False)
+        rows = corrections()
+        for j in stopped:
+            finished[j] = copy_of(rows[j])
+            method.retire(j)
+            del watches[j]
+
+
+class _Watch:
+    """Decides when one right-hand side's run is over."""
+
+    def __init__(self, course: Course, power: int, method: Krylov, patient: bool) -> None:
+        self.course, self._patient = course, patient
+        self._best = start = math.ldexp(course.start, -power)
+        self._unit, self._records = course.start / start, [start]
+        self._goal = start * course.goal / course.start
+        # Outside this range the estimate says nothing about the true residual.
+        self._least, self._most = start * method.eps / 2, start / method.eps
+        self.low_enough = max(self._goal, self._least)
+        self._patience = self._deadline = math.inf if patient else method.patience
+        self._milestone = start
+
+    def see(self, estimate: float, trouble: Status | None) -> bool:
+        """Record a step, and return whether it was the last. Success outranks every other end."""
+        course = self.course
+        course.estimates.append(estimate * self._unit)
+        steps = len(course.estimates)
+        if estimate < 0.99 * self._best:
+            self._best, self._deadline = estimate, steps + self._patience
+        if estimate <= self._goal:
+            course.status = Status.CONVERGED
+        elif not estimate < math.inf:
+            course.status = Status.NON_FINITE
+        elif trouble and not (self._patient and trouble is Status.INDEFINITE):
+            course.status = trouble
+        elif estimate <= self._least:
+            course.status = Status.PRECISION_LIMIT
+        elif steps >= course.limit:
+            course.status = Status.ITERATION_LIMIT
+        elif (
+            steps >= self._deadline
+            or estimate > self._most
+            or (steps % _SUSPICIOUS == 0 and self._is_hopeless())
+        ):
+            course.status = Status.STAGNATED
+        elif course.horizon and steps % 10 == 0 and self._is_too_slow(steps, course.horizon):
+            course.status, course.too_slow = Status.STAGNATED, True
+        return course.status is not None
+
+    def _is_hopeless(self) -> bool:
+        before, self._milestone, ask = self._milestone, self._best, self.course.is_hopeless
+        return self._best > before / 10 and ask is not None and ask()
+
+    def _is_too_slow(self, steps: int, horizon: int) -> bool:
+        """Judge by the best residual in the second half of the run: the first is often atypical."""
+        self._records.append(self._best)
+        if steps < min(horizon // 3, _LONGEST_TRIAL):
+            return False
+        earlier = self._records[(len(self._records) - 1) // 2]
+        gained, wanted = math.log(earlier / self._best), math.log(self._best / self.low_enough)
+        return gained * horizon < wanted * steps / 2

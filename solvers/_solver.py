@@ -1,0 +1,326 @@
+"""`solve` and `Solver`: the front door to the methods and preconditioners."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import psutil
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit._dense import as_array, eager
+from sparsekit._extras import is_tensor
+from sparsekit._operator import Operator
+from sparsekit.kernels import get_backend
+from sparsekit.solvers import _arguments
+from sparsekit.solvers._diagnosis import advice
+from sparsekit.solvers._engine import Engine
+from sparsekit.solvers._light_rows import solve_light_rows
+from sparsekit.solvers._progress import progress_bar
+from sparsekit.solvers._refinement import Refinement
+from sparsekit.solvers._result import Attempt, ConvergenceError, SolveResult
+from sparsekit.solvers._source import Source
+from sparsekit.solvers._status import Status
+from sparsekit.solvers._system import SparseSystem, System, as_system
+from sparsekit.solvers.preconditioners import Preconditioner
+
+_QUARTER_OF_MEMORY = psutil.virtual_memory().total / 4
+
+
+class _FixedSolver:
+    """A `Solver` whose matrix never changes, and so need not remember its pattern."""
+
+    _engine_type = Engine
+
+    @eager
+    def __init__(
+        self,
+        A: Any,
+        *,
+        method: str = "auto",
+        preconditioner: Any = "auto",
+        rtol: float | None = None,
+        atol: float = 0.0,
+        maxiter: int | None = None,
+        restart: int = 30,
+        max_memory: float | None = None,
+        device: object = None,
+        check: bool = True,
+    ) -> None:
+        self._rtol = None if rtol is None else _arguments.tolerance("rtol", rtol)
+        self._atol, self._check = _arguments.tolerance("atol", atol), check
+        budget = _QUARTER_OF_MEMORY
+        if max_memory is not None:
+            budget = 1e6 * _arguments.tolerance("max_memory", max_memory)
+        self._source = Source(A)
+        A = self._source.detached
+        if device is None:
+            device = A.device if isinstance(A, Operator) else "cpu"
+        backend, system = get_backend(device), as_system("A", A)
+        steps = max(10 * system.n, 5000) if maxiter is None else maxiter
+        self._maxiter = _arguments.count("maxiter", steps, 0)
+        restart = _arguments.count("restart", restart, 1)
+        self._engine = self._engine_type(system, backend, method, preconditioner, restart, budget)
+        self._choices = method, preconditioner, restart, max_memory
+        self._remember(system)
+
+    def _remember(self, system: System) -> None:
+        """Note whatever a later change of values needs."""
+
+    @eager
+    def solve(
+        self,
+        b: Any,
+        *,
+        x0: Any = None,
+        callback: Callable[[Any], object] | None = None,
+        progress: bool = False,
+    ) -> SolveResult:
+        """Solve ``A x = b``. The arguments and the result are those of `sparsekit.solve`."""
+        engine, source, callback = self._engine, self._source, _arguments.callback(callback)
+        system, backend, differentiates = engine.system, engine.backend, source.needs_gradients(b)
+        rhs = _arguments.checked("b", _arguments.bring("b", b, system, backend), len(system.rows))
+        x0 = None if x0 is None else _arguments.bring("x0", x0, system, backend)
+        dtype = _arguments.solution_dtype(system, engine.given, rhs)
+        rtol = _arguments.default_rtol(dtype) if self._rtol is None else self._rtol
+
+        def shaped(rows: NDArray[Any]) -> Any:
+            return _arguments.hand_back(b, rows[0] if rhs.ndim == 1 else rows.T, backend)
+
+        bar = self._progress_bar(rtol) if progress else nullcontext()
+        # Overflow is an outcome that the status reports, not a warning.
+        with np.errstate(all="ignore"), bar as show:
+            work = Refinement(
+                system,
+                _arguments.as_rows(rhs),
+                _arguments.first_guess(x0, rhs, dtype),
+                rtol,
+                self._atol,
+                self._maxiter,
+                strict=self._rtol is not None,
+                callback=callback and (lambda rows: callback(shaped(rows))),
+                progress=show,
+                least_residual=engine.survey.least_residual,
+            )
+            attempts = engine.solve(work)
+            work.finish()
+            if engine.chooses and not (work.strict or work.atol):
+                attempts += solve_light_rows(engine, work)
+
+        x = shaped(work.x)
+        if differentiates:
+            from sparsekit.solvers._adjoint import with_gradients
+
+            x = with_gradients(x, source.A, b, self._solve_adjoint)
+        result = _report(work, x, attempts, single=rhs.ndim == 1)
+        excused = Status.CONVERGED if work.strict else Status.PRECISION_LIMIT
+        if self._check and any(c.status not in (Status.CONVERGED, excused) for c in work.columns):
+            raise self._failure(result)
+        return result
+
+    def _failure(self, result: SolveResult) -> Exception:
+        return ConvergenceError(result)
+
+    def _progress_bar(self, rtol: float) -> AbstractContextManager[Callable[[int, float], None]]:
+        return progress_bar(rtol)
+
+    def _solve_adjoint(self, adjoint_of_A: Any, gradient: Any) -> SolveResult:
+        """The same kind of solve. A gradient has a scale of its own, so `atol` does not apply."""
+        from sparsekit.solvers._adjoint import adjoint
+
+        method, M, restart, max_memory = self._choices
+        M = M.name if isinstance(M, Preconditioner) else M
+        return solve(
+            adjoint_of_A,
+            gradient,
+            method=method,
+            preconditioner=M if isinstance(M, str | None) else adjoint(M),
+            rtol=self._rtol or None,
+            maxiter=self._maxiter,
+            restart=restart,
+            max_memory=max_memory,
+            device=self._engine.backend.name,
+            check=self._check,
+        )
+
+
+class Solver(_FixedSolver):
+    """A solver that is set up once for a matrix, and then solves for any number of `b`.
+
+    The arguments are those of `solve`. The first solve packs the matrix and builds the
+    preconditioner; later ones reuse both, and ``"auto"`` starts with what last succeeded. Every
+    answer is checked against `A` as it then stands, so call `update` after changing it. One Solver
+    can serve several threads at once.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> A = sk.from_dense([[4.0, 1.0], [1.0, 3.0]])
+    >>> solver = sk.Solver(A)
+    >>> solver.solve([5.0, 4.0]).x.round(6)
+    array([1., 1.])
+    >>> solver.update(2 * A)
+    >>> solver.solve([5.0, 4.0]).x.round(6)
+    array([0.5, 0.5])
+    """
+
+    def _remember(self, system: System) -> None:
+        self._pattern = _fingerprint(system)
+
+    @eager
+    def update(self, A: Any, *, keep_preconditioner: bool = False) -> None:
+        """Take new values, as time stepping and Newton's method need.
+
+        On the same pattern, the packed layout and multigrid's aggregates are reused.
+
+        Parameters
+        ----------
+        A : matrix, Operator, linear operator or array_like
+            A matrix of the same shape, which may be the earlier one edited in place, or new values
+            shaped like a sparse matrix's ``data``.
+        keep_preconditioner : bool
+            Go on with the preconditioner or the factors of the earlier values, which saves their
+            set-up and costs iterations. One that the caller built is always kept.
+        """
+        earlier = self._engine.system
+        if isinstance(self._source.A, Operator) and is_tensor(A) and _are_values(A):
+            A = self._source.A.with_values(A)
+        elif isinstance(earlier, SparseSystem) and _are_values(A):
+            A = earlier.with_values(as_array("A", A))
+        source = Source(A)
+        system = as_system("A", source.detached)
+        if system.n != earlier.n:
+            raise ValueError(
+                f"A has shape {(system.n,) * 2}; expected {(earlier.n,) * 2}, as before. "
+                "Make a new Solver for another size"
+            )
+        pattern = _fingerprint(system)
+        same_pattern = pattern == self._pattern
+        if isinstance(system, SparseSystem) and same_pattern:
+            system.reuse_packing(earlier)
+        self._engine = self._engine.for_values(system, same_pattern, keep_preconditioner)
+        self._source, self._pattern = source, pattern
+
+
+@eager
+def solve(
+    A: Any,
+    b: Any,
+    *,
+    method: str = "auto",
+    preconditioner: Any = "auto",
+    rtol: float | None = None,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    restart: int = 30,
+    max_memory: float | None = None,
+    x0: Any = None,
+    device: object = None,
+    check: bool = True,
+    callback: Callable[[Any], object] | None = None,
+    progress: bool = False,
+) -> SolveResult:
+    """Solve ``A x = b``, and verify the answer.
+
+    A solve has converged when ``‖b − A x‖ ≤ max(rtol ‖b‖, atol)``, with the residual recomputed
+    in double precision from the returned `x` and the caller's `A`.
+
+    Parameters
+    ----------
+    A : sparse matrix, Operator, array or linear operator
+        Square. A linear operator is anything with ``shape`` and ``matvec``.
+    b : array_like or tensor
+        Of shape (n,), or (n, k) for k right-hand sides, each with its own verdict. For a tensor,
+        ``x`` is differentiable with respect to `b` and to the values of `A`, by one more solve.
+    method : {"auto", "cg", "gmres", "bicgstab", "minres", "chebyshev", "direct"}
+        ``"auto"`` starts with the cheapest likely choice, and moves on, keeping its progress, when
+        one fails or is too slow. The result's ``attempts`` say what was tried and why.
+    preconditioner : str, None or linear operator
+        An approximation to the inverse of `A`, or the name of one: ``"jacobi"``,
+        ``"block_jacobi"``, ``"chebyshev"``, ``"ic"``, ``"ilu0"``, ``"ilu"`` or ``"amg"``.
+        ``"auto"`` goes from cheap ones to strong ones in the same way.
+    rtol : float, optional
+        By default 1e-8 in double precision and 1e-5 in single, and then a solve that rounding keeps
+        from getting there ends quietly with the status ``precision_limit``. A given one is strict.
+    atol : float
+        The absolute tolerance.
+    maxiter : int, optional
+        The most steps to take, over all restarts. By default 10 n, and at least 5000.
+    restart : int
+        The steps in one cycle of GMRES.
+    max_memory : float, optional
+        The most that LU factors may take, in MB. By default a quarter of the machine's memory.
+    x0 : array_like, optional
+        The first guess, shaped like `b`. It is not changed.
+    device : str, optional
+        Where to iterate. By default an Operator's own device, and otherwise ``"cpu"``.
+    check : bool
+        Whether a failure raises.
+    callback : callable, optional
+        Called after each step with a copy of the current `x`.
+    progress : bool
+        Whether to draw a progress bar.
+
+    Returns
+    -------
+    SolveResult
+
+    Raises
+    ------
+    ConvergenceError
+        If the solve fails and `check` is true. Its ``result`` holds how far it got.
+    ValueError
+        Before any step, if the shapes disagree or the input holds an infinity or NaN.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse, sparsekit as sk
+    >>> S = scipy.sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(50, 50))
+    >>> result = sk.solve(sk.from_scipy(S), S @ np.ones(50))
+    >>> result.converged, result.residual < 1e-8, np.allclose(result.x, 1)
+    (True, True, True)
+    """
+    solver = _FixedSolver(
+        A,
+        method=method,
+        preconditioner=preconditioner,
+        rtol=rtol,
+        atol=atol,
+        maxiter=maxiter,
+        restart=restart,
+        max_memory=max_memory,
+        device=device,
+        check=check,
+    )
+    return solver.solve(b, x0=x0, callback=callback, progress=progress)
+
+
+def _report(work: Refinement, x: Any, attempts: list[Attempt], single: bool) -> SolveResult:
+    statuses = [column.status for column in work.columns]
+    steps = [column.iterations for column in work.columns]
+    residuals = [column.residual / (column.b_norm or 1) for column in work.columns]
+    histories = [np.array(column.history) / (column.b_norm or 1) for column in work.columns]
+    last = next((attempt for attempt in reversed(attempts) if attempt.iterations), attempts[-1])
+    next_steps = tuple(advice(column, work, attempts) for column in work.columns)
+    story = tuple(attempts), last.method, last.preconditioner, next_steps
+    if single:
+        return SolveResult(x, statuses[0], steps[0], residuals[0], histories[0], *story)
+    verdicts = np.array(statuses, object), np.array(steps, int), np.array(residuals), histories
+    return SolveResult(x, *verdicts, *story)
+
+
+def _are_values(A: Any) -> bool:
+    """Whether `A` is an array like a sparse matrix's `data`, which is never 2-D."""
+    return not (scipy.sparse.issparse(A) or hasattr(A, "matvec")) and np.ndim(A) in (1, 3)
+
+
+def _fingerprint(system: System) -> object:
+    """Tells patterns apart, even when one has been edited into the other in place."""
+    if not isinstance(system, SparseSystem):
+        return type(system)
+    matrix = system.matrix
+    arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+    sums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
+    return matrix.format, matrix.data.shape, sums

@@ -1,0 +1,34 @@
+"""The caller's `A` as torch sees it: whether a solve needs gradients, and whether it is stale."""
+
+from typing import Any
+
+from sparsekit._dense import is_tracked
+from sparsekit._extras import is_tensor
+from sparsekit._operator import Operator
+from sparsekit._products import as_operator_if_needed
+
+
+class Source:
+    """`A`, and `detached`, which is the same matrix without the gradients of its values."""
+
+    def __init__(self, A: Any) -> None:
+        self.A = A = as_operator_if_needed(A)
+        values = self._values()
+        # Fused optimisers write to a tensor without raising its version, so only a copy can tell.
+        self._seen: Any = None if values is None else values.detach().clone()
+        self.detached = A if values is None else A.with_values(self._seen)
+
+    def needs_gradients(self, b: Any) -> bool:
+        """Whether the solution for `b` must be differentiable."""
+        values = self._values()
+        if values is not None and not values.detach().equal(self._seen):
+            raise ValueError("the values of A have changed since it was set up; call update(A)")
+        if is_tracked(values) and not is_tensor(b):
+            raise TypeError(
+                f"b is a {type(b).__name__}, and the values of A require gradients; expected a "
+                "tensor, or detach them"
+            )
+        return is_tracked(values) or is_tracked(b)
+
+    def _values(self) -> Any:
+        return self.A._shared_values() if isinstance(self.A, Operator) else None

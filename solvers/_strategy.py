@@ -1,0 +1,181 @@
+"""The order in which `"auto"` tries methods and preconditioners.
+
+A stage has a horizon: about the cost of the next stage, counted in its own steps. It is left when
+its rate of convergence says that it needs more steps than that. The next starts from its iterate.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from sparsekit.solvers._status import Status
+from sparsekit.solvers._survey import Survey
+
+# Below this size a factorisation is usually cheaper than multigrid's set-up.
+_LARGE: Final = 20_000
+# Floating-point operations that SuperLU does in about 10 ms, in seconds, and in a minute or two.
+_INSTANT, _QUICK, _BEARABLE = 3e7, 2e10, 3e11
+# Operations for each unknown: a band of half-width 16, as cheap as 100 Krylov steps.
+_NARROW: Final = 512
+# About what a multigrid set-up and solve cost, in steps of CG with Jacobi.
+_SET_UP: Final = 750
+# The same for the incomplete factorisations of an indefinite matrix, which often fail besides.
+_ILU_SET_UP: Final = 6000
+_FINE_ILU: Final = (("drop_tol", 1e-7), ("fill_factor", 30))
+# Beyond this size, finding out what the factors would cost takes seconds itself.
+_WORTH_ORDERING: Final = 300_000
+# Steps that a slow stage gets once the factors have failed, when there may be nothing to find.
+_LAST_CHANCE: Final = 3000
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A method and a preconditioner, with the options that build the latter."""
+
+    method: str
+    preconditioner: str | None
+    reason: str = field(compare=False)
+    horizon: int | None = field(default=None, compare=False)
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+class Strategy:
+    """The stages of one solve. `record` each one's outcome before asking for the next."""
+
+    def __init__(self, survey: Survey, on_host: bool, maxiter: int) -> None:
+        self._survey, self._on_host, self._maxiter = survey, on_host, maxiter
+        self._indefinite = self._factored = False
+        self._slow: list[tuple[float, Stage]] = []
+
+    def record(self, stage: Stage, status: Status | None, rate: float | None) -> None:
+        """`rate` is the digits gained in a step, if the stage was left for being slow."""
+        self._indefinite |= status is Status.INDEFINITE
+        if rate and stage.method != "direct":
+            self._slow.append((rate, stage))
+
+    def stages(
+        self, method: str, preconditioner: str | None, symmetric: Callable[[], bool]
+    ) -> Iterator[Stage]:
+        """`symmetric` tells whether a preconditioner that the caller chose can serve CG."""
+        if method == "direct":
+            yield from self._direct("asked for")
+        elif preconditioner != "auto":
+            yield from self._methods(method, preconditioner, symmetric)
+        else:
+            yield from self._free_choice() if method == "auto" else self._preconditioners(method)
+            if self._slow:
+                fastest = max(self._slow, key=lambda item: item[0])[1]
+                horizon = _LAST_CHANCE if self._factored else self._maxiter
+                yield replace(fastest, reason="the best of the slow ones", horizon=horizon)
+
+    def _methods(
+        self, method: str, preconditioner: str | None, symmetric: Callable[[], bool]
+    ) -> Iterator[Stage]:
+        survey = self._survey
+        if method != "auto":
+            yield self._stage(method, preconditioner, "asked for")
+        elif survey.hermitian and symmetric():
+            if survey.may_be_definite:
+                yield Stage("cg", preconditioner, "Hermitian, and the diagonal has one sign")
+            yield self._stage("minres", preconditioner, "Hermitian")
+            yield Stage("gmres", preconditioner, "it takes any matrix")
+        else:
+            yield Stage("gmres", preconditioner, "A or the preconditioner is not Hermitian")
+            yield Stage("bicgstab", preconditioner, "it does not restart")
+
+    def _preconditioners(self, method: str) -> Iterator[Stage]:
+        survey = self._survey
+        upgradable = survey.system.has_entries and method not in ("minres", "chebyshev")
+        if not upgradable or (method == "cg" and not survey.may_be_definite):
+            yield self._cheapest(method, None)
+            return
+        yield self._cheapest(method, _SET_UP if survey.n >= _LARGE else 400)
+        yield from self._for_definite() if method == "cg" else self._for_general(method)
+
+    def _free_choice(self) -> Iterator[Stage]:
+        survey = self._survey
+        if not (survey.system.has_entries and survey.n):
+            yield from self._methods(
+                "auto", "jacobi" if survey.full_diagonal else None, lambda: True
+            )
+            return
+        cost, large = survey.envelope, survey.n >= _LARGE
+        cheap = cost.operations <= max(_INSTANT, _NARROW * survey.n) and cost.bytes <= survey.budget
+        tried_direct = cheap and self._on_host
+        if tried_direct:
+            yield from self._direct("small or narrow, so the factors are cheap")
+        horizon = _SET_UP if large or not self._on_host else 150
+        if survey.may_be_definite:
+            yield self._cheapest("cg", horizon)
+        if survey.hermitian and (self._indefinite or not survey.may_be_definite):
+            yield self._cheapest("minres", horizon)
+        elif not survey.hermitian and (survey.full_diagonal or large or not self._on_host):
+            yield self._cheapest("bicgstab", horizon)
+        if tried_direct:  # Factors that fail mean a singular matrix, which no preconditioner mends.
+            yield Stage("gmres", None, "it takes a singular matrix", horizon=1000)
+            return
+        if large and self._was_slow("minres") and not self._can_factor_quickly():
+            yield replace(self._cheapest("minres", _ILU_SET_UP), reason="all else costs far more")
+        for stage in self._stronger():
+            # Only multigrid can beat factors that are quick to make.
+            if stage.preconditioner != "amg" and self._can_factor_quickly():
+                break
+            yield stage
+        if self._can_factor_quickly():
+            yield from self._direct("the factors take seconds at most")
+        elif survey.can_factor(_BEARABLE):
+            yield from self._direct("the last resort, and the factors fit the memory budget")
+        elif not survey.may_be_definite or self._indefinite:
+            yield from self._threshold("gmres")
+
+    def _stronger(self) -> Iterator[Stage]:
+        if self._survey.may_be_definite:
+            yield from self._for_definite()
+        if not self._survey.may_be_definite or self._indefinite:
+            yield from self._for_general("gmres", threshold=False)
+
+    def _was_slow(self, method: str) -> bool:
+        return any(stage.method == method for _, stage in self._slow)
+
+    def _can_factor_quickly(self) -> bool:
+        survey = self._survey
+        return self._on_host and survey.n <= _WORTH_ORDERING and survey.can_factor(_QUICK)
+
+    def _direct(self, reason: str) -> Iterator[Stage]:
+        self._factored = True
+        yield Stage("direct", None, reason, horizon=30)
+        shifted = (("singular", True),)
+        yield Stage("direct", None, "A may be singular, so with a slight shift", 30, shifted)
+
+    def _cheapest(self, method: str, horizon: int | None) -> Stage:
+        if self._survey.full_diagonal:
+            return self._stage(method, "jacobi", "the cheapest likely choice", horizon)
+        return self._stage(method, None, "the diagonal is unknown or has a zero", horizon)
+
+    def _for_definite(self) -> Iterator[Stage]:
+        if not self._indefinite and self._survey.n >= (_LARGE if self._on_host else 2000):
+            yield Stage("cg", "amg", "large and definite", horizon=300)
+        if not self._indefinite:
+            yield Stage("cg", "ic", "definite", horizon=3000)
+
+    def _for_general(self, method: str, threshold: bool = True) -> Iterator[Stage]:
+        if self._survey.full_diagonal:
+            if self._survey.n >= _LARGE and not self._survey.hermitian:
+                yield Stage(method, "amg", "large, with a full diagonal", horizon=100)
+            yield Stage(method, "ilu0", "the diagonal has no zero", horizon=300)
+        if threshold:
+            yield from self._threshold(method)
+
+    def _threshold(self, method: str) -> Iterator[Stage]:
+        entry_bytes = 1.5 * self._survey.value_bytes
+        if 10 * entry_bytes <= self._survey.budget:
+            yield Stage(method, "ilu", "it pivots, and keeps the large fill", horizon=300)
+        if 30 * entry_bytes <= self._survey.budget:
+            yield Stage(method, "ilu", "the same, dropping less", 1000, _FINE_ILU)
+
+    @staticmethod
+    def _stage(
+        method: str, preconditioner: str | None, reason: str, horizon: int | None = None
+    ) -> Stage:
+        definite = (method, preconditioner) == ("minres", "jacobi")
+        return Stage(method, preconditioner, reason, horizon, (("absolute", True),) * definite)

@@ -1,0 +1,190 @@
+"""What every preconditioner is: built once on the host, then placed on any device that it suits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse.linalg import LinearOperator
+
+from sparsekit._dense import as_array
+from sparsekit.kernels import get_backend
+from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
+from sparsekit.solvers._krylov import Action
+from sparsekit.solvers._scaling import largest, scale_by, taming_exponent
+from sparsekit.solvers._system import System, as_system
+
+
+class Placed(NamedTuple):
+    """A preconditioner on a device, approximating the inverse of `2**power` times the matrix."""
+
+    for_columns: Callable[[int], Action]
+    """Makes an action for k right-hand sides, with work vectors of its own."""
+    power: int
+
+
+class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
+    """An approximation to the inverse of a matrix, as a SciPy `LinearOperator`.
+
+    Pass one to `sparsekit.solve` as `preconditioner`, where it runs on the solve's device, or to
+    SciPy's solvers as `M`.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> M = sk.solvers.Jacobi(sk.from_dense([[2.0, 1.0], [1.0, 4.0]]))
+    >>> isinstance(M, sk.solvers.Preconditioner), M @ [1.0, 1.0]
+    (True, array([0.5 , 0.25]))
+    """
+
+    name: ClassVar[str]
+    host_only: ClassVar[bool] = False
+    keeps_symmetry: ClassVar[bool] = True
+
+    def __init__(self, A: Any) -> None:
+        self._system = as_system("A", A)
+        super().__init__(_inverse_dtype(self._system), (self._system.n, self._system.n))
+        if not self._system.n:
+            raise ValueError("A has no rows, so there is nothing to precondition")
+        self._start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What lies on a device is put there again at first use.
+        state = {**vars(self), "_placed": {}}
+        state.pop("_conjugate_transpose", None)
+        return state
+
+    @abstractmethod
+    def _build(self) -> None:
+        """Do the set-up that is the same for every device, from `self._system`."""
+
+    @abstractmethod
+    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+        """Move the result of `_build` to a device."""
+
+    def _start(self) -> None:
+        self._placed: dict[tuple[Backend, np.dtype[Any]], Placed] = {}
+        with np.errstate(all="ignore"):
+            self._build()
+
+    def _on(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+        if (backend, dtype) not in self._placed:
+            self._check_device(backend)
+            self._placed[backend, dtype] = self._place(backend, dtype)
+        return self._placed[backend, dtype]
+
+    @classmethod
+    def _check_device(cls, backend: Backend) -> None:
+        if cls.host_only and backend is not get_backend("cpu"):
+            raise ValueError(
+                f"{cls.name!r} solves with triangular factors, which runs only on the host, not on "
+                f"{backend.name!r}; use device='cpu', or one of the preconditioners 'jacobi', "
+                "'block_jacobi', 'chebyshev' and 'amg'"
+            )
+
+    def _for(self, system: System) -> Self:
+        """The same kind and options for other values, reusing what depends on the pattern alone."""
+        other = self._twin(system)
+        other._start()
+        return other
+
+    def _twin(self, system: System) -> Self:
+        """A copy that stands for `system`, and still has this one's set-up."""
+        other = object.__new__(type(self))  # copy() would go through __setstate__, and factor.
+        for name, value in self.__getstate__().items():
+            setattr(other, name, value)
+        other._system, other.dtype = system, _inverse_dtype(system)
+        return other
+
+    def _for_adjoint(self, system: System) -> Self:
+        """The conjugate transpose of this preconditioner, given that of its matrix."""
+        return self._for(system)
+
+    def _entries(self) -> tuple[HostMatrix, int]:
+        """`2**power` times the matrix, which is safe in single precision, and `power`."""
+        matrix = self._system.entries()
+        if matrix is None:
+            raise ValueError(
+                f"{self.name!r} needs the entries of A, and a linear operator does not show them; "
+                "pass the matrix, or use 'chebyshev' or a preconditioner of your own"
+            )
+        power = taming_exponent(largest(matrix.data), np.dtype(np.float32))
+        if power:
+            matrix = matrix._with_data(scale_by(matrix.data.copy(), power), copy=False)
+        return matrix, power
+
+    def _diagonal(self, diagonal: NDArray[Any] | None) -> NDArray[Any]:
+        """`diagonal`, checked for division."""
+        if diagonal is None:
+            raise ValueError(
+                f"{self.name!r} needs the diagonal of A, and this operator has no diagonal() "
+                "method; pass a preconditioner of your own, or None"
+            )
+        if not diagonal.all():
+            raise ValueError(
+                f"{self.name!r} divides by the diagonal of A, which is zero in row "
+                f"{np.abs(diagonal).argmin()}; use 'ilu', which moves large entries onto it"
+            )
+        return diagonal
+
+    # SciPy's side.
+
+    def _matmat(self, X: Any) -> NDArray[Any]:
+        columns, backend = as_array("x", X), get_backend("cpu")
+        dtype = np.promote_types(self.dtype, columns.dtype)
+        if dtype.char not in "fdFD":
+            raise TypeError(f"A and x together are {dtype}; convert them to double precision")
+        rows = np.array(columns.T, dtype, order="C")
+        placed, out = self._on(backend, dtype), np.empty_like(rows)
+        if len(rows):
+            placed.for_columns(len(rows)).apply(rows, out)
+        return scale_by(out, placed.power).T
+
+    def _matvec(self, x: Any) -> NDArray[Any]:
+        return self._matmat(np.reshape(x, (-1, 1)))
+
+    def _adjoint(self) -> Any:
+        return self._conjugate_transpose
+
+    @cached_property
+    def _conjugate_transpose(self) -> Any:
+        if self.keeps_symmetry and self._system.is_hermitian():
+            return self
+        matrix, power = self._entries()
+        return self._for_adjoint(as_system("A", matrix.T.conj().tocsr())) * 2.0**power
+
+
+def _inverse_dtype(system: System) -> np.dtype[Any]:
+    return np.promote_types(system.dtype, np.float32 if system.dtype.kind in "fc" else np.float64)
+
+
+def unknowns_per_node(matrix: HostMatrix) -> int:
+    """The size of the nearly full square blocks that the pattern consists of, or 1.
+
+    A system such as elasticity couples all the unknowns of two nodes, short of chance zeros. Grids
+    and meshes with one unknown to a node fill about half of each block that they touch.
+    """
+    n = matrix.shape[0]
+    for size in 6, 5, 4, 3, 2:
+        if n % size == 0 and n >= 8 * size:
+            nodes = np.unique(np.linspace(0, n // size - 1, 200).astype(int))
+            sample = matrix[(size * nodes[:, None] + np.arange(size)).ravel()]
+            if (
+                sample.nnz >= 0.6 * sample.tobsr((size, size)).nnz
+                and sample.nnz > size * sample.shape[0]
+            ):
+                return size
+    return 1
+
+
+class HostAction:
+    """An action on the CPU, from a function that fills one (k, n) array from another."""
+
+    def __init__(self, solve: Callable[[NDArray[Any], NDArray[Any]], None]) -> None:
+        self._solve, self._backend = solve, get_backend("cpu")
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
+        self._solve(x, out)
+        return None if against is None else self._backend.dot(against, out)

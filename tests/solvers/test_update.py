@@ -1,0 +1,101 @@
+"""A `Solver` keeps its set-up, and takes new values."""
+
+import numpy as np
+import pyamg.aggregation
+import pytest
+import scipy.sparse as sp
+
+import sparsekit as sk
+from sparsekit.solvers.preconditioners import _superlu
+from tests.helpers import draw, laplacian, relative_residual
+
+S, B = laplacian(40, 40), np.ones(1600)
+STIFFER = (3 * S + sp.eye_array(1600)).tocsr()
+
+
+@pytest.mark.parametrize("preconditioner", ["auto", None, *sk.solvers.PRECONDITIONERS[1:]])
+@pytest.mark.parametrize("given", ["matrix", "values", "in place", "operator", "other pattern"])
+def test_an_updated_solver_does_as_well_as_a_new_one(preconditioner, given):
+    A = sk.from_scipy(S, copy=True)
+    solver = sk.Solver(A.to("cpu") if given == "operator" else A, preconditioner=preconditioner)
+    solver.solve(B)
+    new = STIFFER
+    if given == "in place":
+        A.data[:] = new.data
+    elif given == "other pattern":
+        new = (new + 0.01 * (sp.eye_array(1600, k=2) + sp.eye_array(1600, k=-2))).tocsr()
+        A.data, A.indices, A.indptr = new.data, new.indices, new.indptr
+    solver.update({"matrix": new, "values": new.data, "operator": new.data}.get(given, A))
+    result = solver.solve(B)
+    assert relative_residual(new, result.x, B) <= 1e-8
+    assert result.iterations <= sk.solve(new, B, preconditioner=preconditioner).iterations + 1
+
+
+def test_factors_are_made_once_and_can_be_kept(monkeypatch, rng):
+    solver = sk.Solver(S, method="direct")
+    solver.solve(B)
+    monkeypatch.setattr(_superlu, "splu", None)
+    assert solver.solve(draw(rng, 1600)).iterations == 1
+    solver.update(S + 1e-3 * sp.eye_array(1600), keep_preconditioner=True)
+    assert 1 < solver.solve(B).iterations < 10
+
+
+def test_new_values_are_not_inspected_or_aggregated_again(monkeypatch):
+    solver = sk.Solver(S, preconditioner="amg")
+    solver.solve(B)
+    backend, shapes = sk.kernels.get_backend("cpu"), []
+    pack = backend.pack
+    monkeypatch.setattr(backend, "pack", lambda A, *rest: shapes.append(A.shape) or pack(A, *rest))
+    monkeypatch.setattr(pyamg.aggregation, "standard_aggregation", None)
+    solver.update(STIFFER.data)
+    assert relative_residual(STIFFER, solver.solve(B).x, B) <= 1e-8
+    assert shapes
+    assert S.shape not in shapes
+
+
+def test_auto_starts_with_what_last_succeeded(rng):
+    solver = sk.Solver(laplacian(400, 400))
+    first, second = (solver.solve(draw(rng, 160_000)) for _ in range(2))
+    assert len(first.attempts) == 2
+    assert [attempt.preconditioner for attempt in second.attempts] == ["amg"]
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [(np.ones(5), "that of A.data"), (laplacian(5), "new Solver"), (S.data * np.nan, "nan")],
+)
+def test_a_refused_update_leaves_the_solver_as_it_was(new, message):
+    solver = sk.Solver(S)
+    with pytest.raises(ValueError, match=message):
+        solver.update(new)
+    assert relative_residual(S, solver.solve(B).x, B) <= 1e-8
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_another_pattern_gets_aggregates_of_its_own(format, rng):
+    order = rng.permutation(1600)
+    shuffled = S[order][:, order].asformat(format)
+    solver = sk.Solver(S.asformat(format), preconditioner="amg")
+    solver.solve(B)
+    solver.update(shuffled)
+    assert solver.solve(B).iterations == sk.solve(shuffled, B, preconditioner="amg").iterations
+
+
+def test_factors_are_not_the_first_choice_for_a_pattern_that_would_fill():
+    solver, b = sk.Solver(laplacian(27_000)), np.ones(27_000)
+    assert solver.solve(b).method == "direct"
+    solver.update(laplacian(30, 30, 30))
+    assert solver.solve(b).attempts[0].method == "cg"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("preconditioner", ["auto", "jacobi", "ilu", "amg"])
+@pytest.mark.parametrize("keep", [False, True])
+def test_complex_values_may_give_way_to_real_ones(preconditioner, keep):
+    solver = sk.Solver((1 + 1j) * STIFFER, preconditioner=preconditioner)
+    solver.solve(B)
+    solver.update(S, keep_preconditioner=keep)
+    for b in B, 1j * B:
+        x = solver.solve(b).x
+        assert x.dtype == b.dtype
+        assert relative_residual(S, x, b) <= 1e-8
