@@ -1,0 +1,90 @@
+"""The options by which every command finds its matrix."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from sparsekit.files._container import Container, MatrixInfo, ReadOptions
+from sparsekit.files._detect import open_container
+from sparsekit.files._errors import available_memory, reading
+from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
+
+# A command holds about this many copies of a matrix that it has loaded.
+_WORKING_COPIES = 4
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="Matrix Market, HDF5, MATLAB or .npz"
+    )
+    group = parser.add_argument_group("reading")
+    group.add_argument("--name", help="which matrix, if the file holds several")
+    group.add_argument(
+        "--max-memory",
+        type=_megabytes,
+        metavar="MB",
+        help="stream a CSR or CSC matrix in HDF5 within this budget",
+    )
+    group.add_argument(
+        "--orientation", choices=("csr", "csc"), help="of bare arrays that do not tell"
+    )
+    group.add_argument(
+        "--shape",
+        type=int,
+        nargs=2,
+        metavar=("M", "N"),
+        help="of bare arrays that do not tell",
+    )
+    group.add_argument(
+        "--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for an ambiguous table"
+    )
+    group.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether an ambiguous table starts with a heading",
+    )
+    group.add_argument(
+        "--follow-external", action="store_true", help="follow HDF5 links to other files"
+    )
+
+
+def _megabytes(text: str) -> float:
+    try:
+        if 0 < (value := float(text)) < float("inf"):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of megabytes")
+
+
+def opened(path: Path, arguments: argparse.Namespace) -> closing[Container]:
+    options = ReadOptions(
+        arguments.orientation,
+        arguments.shape,
+        arguments.decimal,
+        arguments.follow_external,
+        arguments.header,
+    )
+    return closing(open_container(path, options))
+
+
+def describe(container: Container, name: str) -> MatrixInfo:
+    with reading(container.label_of(name)):
+        return container.describe(name)
+
+
+def read(container: Container, name: str) -> Any:
+    with reading(container.label_of(name)):
+        return container.read(name)
+
+
+def load_or_stream(container: Container, name: str, max_memory: float | None) -> Any:
+    """The matrix, left on disk if the user gave a budget or it would crowd the memory."""
+    if max_memory is not None:
+        return stream(container, name, max_memory)
+    info = describe(container, name)
+    large = _WORKING_COPIES * info.stored * (info.dtype.itemsize + 4) > available_memory()
+    if large and can_stream(container, name):
+        return stream(container, name, DEFAULT_MAX_MEMORY)
+    return read(container, name)

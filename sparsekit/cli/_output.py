@@ -1,0 +1,85 @@
+"""What commands print and draw."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparsekit._extras import require
+from sparsekit.files._atomic import check_writable, replacing
+from sparsekit.files._conversion import Progress
+from sparsekit.files._errors import error_text
+
+BAD_INPUT = 2
+_IMAGE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".eps")
+
+
+def print_error(error: BaseException, as_json: bool) -> None:
+    message = " ".join(error_text(error).split())
+    print(f"sparsekit: {message}", file=sys.stderr)
+    if as_json:
+        print_json({"error": message})
+
+
+def print_json(report: dict[str, Any]) -> None:
+    print(json.dumps(_plain(report), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """`value` in JSON's own types. It has no NaN or infinity, so those become null."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return " x ".join(f"{extent:,}" for extent in shape)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """A bar on standard error, if that is a terminal."""
+    from tqdm import tqdm
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    with tqdm(
+        desc=title, total=1, bar_format=layout, leave=False, disable=not sys.stderr.isatty()
+    ) as bar:
+        yield lambda done: bar.update(done - bar.n)
+
+
+def check_plot(path: Path | None) -> None:
+    """Fail before the work rather than after it."""
+    if path is None:
+        return
+    if path.suffix.lower() not in _IMAGE_SUFFIXES:
+        raise ValueError(
+            f"--plot is {path}; expected a name ending in {', '.join(_IMAGE_SUFFIXES)}"
+        )
+    check_writable(path)
+    require("matplotlib.figure")
+
+
+@contextmanager
+def plotting(path: Path) -> Iterator[Any]:
+    """Yield the axes of a figure that is then saved. It needs no display."""
+    figure = require("matplotlib.figure").Figure(layout="constrained")
+    yield figure.add_subplot()
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix.lower()[1:], dpi=150)

@@ -1,0 +1,109 @@
+"""Facts about a matrix, gathered a block of rows at a time so that it need not fit in memory."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from sparsekit.files._assemble import Array
+
+_PICTURE_SIDE = 400
+
+
+@dataclass
+class Survey:
+    shape: tuple[int, int]
+    nnz: int = 0
+    explicit_zeros: int = 0
+    non_finite: int = 0
+    filled_rows: int = 0
+    longest_row: int = 0
+    below: int = 0  # how far from the diagonal the entries reach
+    above: int = 0
+    nonzero_diagonals: int = 0
+    positive_diagonals: int = 0
+    frobenius_norm: float = 0.0
+    picture: Array = field(init=False)  # the number of entries in each cell of a coarse grid
+
+    def __post_init__(self) -> None:
+        self.picture = np.zeros([min(extent, _PICTURE_SIDE) for extent in self.shape], np.int64)
+
+    def add(self, entries: Any, first_row: int = 0) -> None:
+        """Count a COO block of whole rows, which is sorted and has no duplicates."""
+        if not entries.nnz:
+            return
+        values, columns = entries.data, entries.col
+        rows = entries.row.astype(np.int64) + first_row
+        self.nnz += len(values)
+        self.explicit_zeros += int((values == 0).sum())
+        self.non_finite += int((~np.isfinite(values)).sum())
+
+        lengths = np.diff(np.flatnonzero(np.diff(rows, prepend=-1, append=-1)))
+        self.filled_rows += len(lengths)
+        self.longest_row = max(self.longest_row, int(lengths.max()))
+
+        offsets = columns - rows
+        self.below = max(self.below, -int(offsets.min()))
+        self.above = max(self.above, int(offsets.max()))
+        diagonal = values[offsets == 0]
+        self.nonzero_diagonals += int(np.count_nonzero(diagonal))
+        self.positive_diagonals += int(((diagonal.real > 0) & (diagonal.imag == 0)).sum())
+
+        # BLAS scales as it sums, so values beyond 1e154 do not overflow.
+        norm = scipy.linalg.norm(values.astype(np.result_type(values, float)), check_finite=False)
+        self.frobenius_norm = float(np.hypot(self.frobenius_norm, norm))
+        cells = tuple(map(self._cells, (rows, columns), self.shape, self.picture.shape))
+        np.add.at(self.picture, cells, 1)
+
+    @staticmethod
+    def _cells(indices: Array, extent: int, cells: int) -> Array:
+        result: Array = np.minimum((indices * (cells / extent)).astype(np.intp), cells - 1)
+        return result
+
+    def draw(self, axes: Any, *, transposed: bool) -> None:
+        """Show the pattern, darker where entries are denser."""
+        picture, (m, n) = (
+            (self.picture.T, self.shape[::-1]) if transposed else (self.picture, self.shape)
+        )
+        axes.set(xlabel="column", ylabel="row")
+        if self.nnz:
+            shade = np.ma.masked_equal(np.log1p(picture), 0)
+            extent, aspect = (
+                (-0.5, n - 0.5, m - 0.5, -0.5),
+                "equal" if m / 4 < n < 4 * m else "auto",
+            )
+            top = shade.max()  # the scale starts below zero so that a lone entry still shows
+            axes.imshow(
+                shade,
+                cmap="Blues",
+                vmin=-top,
+                vmax=top,
+                extent=extent,
+                aspect=aspect,
+                interpolation="nearest",
+            )
+
+
+def symmetry(entries: Any) -> str:
+    """The exact symmetry of a COO matrix that has no duplicates, or "none"."""
+    if entries.shape[0] != entries.shape[1]:
+        return "none"
+    rows, columns, size = entries.row, entries.col, entries.shape[0]
+    if size > 8 * entries.nnz:  # renumber, or the pointers might not fit
+        used, renumbered = np.unique(np.concatenate(entries.coords), return_inverse=True)
+        (rows, columns), size = renumbered.reshape(2, -1), len(used)
+    matrix = scipy.sparse.csr_array((entries.data, (rows, columns)), shape=(size, size), copy=True)
+    matrix.eliminate_zeros()
+    mirror = matrix.T.tocsr()
+    if not all(
+        map(np.array_equal, (matrix.indptr, matrix.indices), (mirror.indptr, mirror.indices))
+    ):
+        return "none"
+    if np.array_equal(matrix.data, mirror.data):
+        return "symmetric"
+    if np.array_equal(matrix.data, mirror.data.conj()):
+        return "hermitian"
+    signed = matrix.dtype.kind in "ifc"
+    return "skew-symmetric" if signed and np.array_equal(matrix.data, -mirror.data) else "pattern"

@@ -1,0 +1,51 @@
+"""Write the matrix in a file to another file, streaming where the formats allow."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from sparsekit.cli._input import add_input_arguments, describe, opened
+from sparsekit.cli._output import progress_bar, shape_text
+from sparsekit.files._conversion import convert
+from sparsekit.files._destination import COMPRESSIONS, FILE_FORMATS, Destination
+from sparsekit.files._detect import choose
+from sparsekit.files._streaming import DEFAULT_MAX_MEMORY
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument(
+        "output", type=Path, metavar="OUTPUT", help=".h5, .h5ad, .mtx, .mtx.gz or .npz"
+    )
+    add = parser.add_argument_group("writing").add_argument
+    add("--output-name", metavar="NAME", help="the matrix's name in an HDF5 file")
+    add("--format", choices=FILE_FORMATS, help="by default, from the suffix of OUTPUT")
+    add("--sparse-format", choices=("csr", "csc", "coo"), help="how to order the entries")
+    add("--compression", choices=COMPRESSIONS)
+    add("--checksum", action="store_true", help="let later reads detect changed bytes")
+    add("--overwrite", action="store_true", help="replace a matrix of the same name")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    destination = Destination.checked(
+        arguments.output,
+        arguments.output_name,
+        format=arguments.format,
+        compression=arguments.compression,
+        checksum=arguments.checksum,
+        overwrite=arguments.overwrite,
+    )
+    with opened(arguments.file, arguments) as container, progress_bar("converting") as progress:
+        name = choose(container, arguments.name)
+        info = describe(container, name)
+        streamed = convert(
+            container,
+            name,
+            replace(destination, metadata=info.metadata),
+            sparse_format=arguments.sparse_format,
+            max_memory=arguments.max_memory or DEFAULT_MAX_MEMORY,
+            progress=progress,
+        )
+    how = "streamed" if streamed else "through memory"
+    print(f"wrote {arguments.output}: {shape_text(info.shape)}, {destination.format}, {how}")
+    return 0

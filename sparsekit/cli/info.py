@@ -1,0 +1,128 @@
+"""Describe the matrix in a file, or list the matrices if there are several."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened
+from sparsekit.cli._output import (
+    check_plot,
+    plotting,
+    print_json,
+    print_table,
+    progress_bar,
+    shape_text,
+)
+from sparsekit.cli._survey import Survey, symmetry
+from sparsekit.files import MatrixInfo, StreamedMatrix
+from sparsekit.files._container import ROOT, Container
+from sparsekit.files._conversion import as_format
+from sparsekit.files._detect import choose
+from sparsekit.files._errors import reading
+from sparsekit.files._save import canonical
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--list", action="store_true", help="only list the matrices and vectors")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the pattern of entries")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_plot(arguments.plot)
+    with opened(arguments.file, arguments) as container:
+        with reading(container.label):
+            unchosen = arguments.name is None and not arguments.plot
+            listing = arguments.list or (unchosen and len(container.candidates()) > 1)
+        if listing:
+            _list(container, as_json=arguments.json)
+            return 0
+        name = choose(container, arguments.name)
+        info = describe(container, name)
+        matrix = load_or_stream(container, name, arguments.max_memory)
+        # A streamed CSC file is surveyed as its transpose, which takes a single pass.
+        transposed = isinstance(matrix, StreamedMatrix) and matrix.format == "csc"
+        survey, found_symmetry = _survey(matrix.T if transposed else matrix)
+
+    if arguments.plot:
+        with plotting(arguments.plot) as axes:
+            survey.draw(axes, transposed=transposed)
+            axes.set_title(f"{arguments.file.name}: {survey.nnz:,} entries", parse_math=False)
+    report = {
+        "file": str(arguments.file),
+        **_header(name, info),
+        "dtype": str(matrix.dtype),  # an integer field in text may have had to widen
+        "nnz": survey.nnz,
+        "explicit_zeros": survey.explicit_zeros,
+        "non_finite": survey.non_finite,
+        "symmetry": found_symmetry,
+        "zero_diagonals": min(survey.shape) - survey.nonzero_diagonals,
+        "positive_diagonals": survey.positive_diagonals,
+        "bandwidth": (survey.below, survey.above)[:: -1 if transposed else 1],
+        "axis": "column" if transposed else "row",
+        "longest": survey.longest_row,
+        "empty": survey.shape[0] - survey.filled_rows,
+        "frobenius_norm": survey.frobenius_norm,
+    }
+    (print_json if arguments.json else _print_report)(report)
+    return 0
+
+
+def _survey(matrix: Any) -> tuple[Survey, str | None]:
+    """The counts, and the symmetry if the matrix is in memory or is not square."""
+    if not isinstance(matrix, StreamedMatrix):
+        entries = canonical(as_format(matrix, "coo"))
+        survey = Survey(entries.shape)
+        survey.add(entries)
+        return survey, symmetry(entries)
+    survey = Survey(matrix.shape)
+    with progress_bar("reading") as progress:
+        for rows, block in matrix.row_blocks():
+            survey.add(canonical(block).tocoo(copy=False), rows.start)
+            progress(rows.stop / matrix.shape[0])
+    return survey, None if matrix.shape[0] == matrix.shape[1] else "none"
+
+
+def _header(name: str, info: MatrixInfo) -> dict[str, Any]:
+    return {"name": name, **vars(info), "dtype": str(info.dtype)}
+
+
+def _list(container: Container, *, as_json: bool) -> None:
+    with reading(container.label):
+        names = list(container.contents())
+    infos = {name: describe(container, name) for name in names}
+    if as_json:
+        print_json({"file": container.label, "matrices": [*map(_header, infos, infos.values())]})
+        return
+    rows = [
+        (name, shape_text(info.shape), f"{info.stored:,}", info.dtype, info.format, info.layout)
+        for name, info in infos.items()
+    ]
+    print_table([("name", "shape", "stored", "type", "format", "layout"), *rows])
+    print("\nPass --name to describe one.")
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    symmetries = {None: "not checked while streaming", "pattern": "of the pattern only"}
+    diagonal = f"{report['positive_diagonals']:,} positive, {report['zero_diagonals']:,} zero"
+    entries = "{nnz:,} ({explicit_zeros:,} zero, {non_finite:,} NaN or inf)".format_map(report)
+    rows = [
+        ("file", report["file"]),
+        ("name", "" if report["name"] == ROOT else report["name"]),
+        ("stored as", f"{report['layout']}, {report['format']}"),
+        ("shape", shape_text(report["shape"])),
+        ("type", report["dtype"]),
+        ("entries", entries),
+        ("symmetry", symmetries.get(report["symmetry"], report["symmetry"])),
+        ("diagonal", diagonal),
+        ("bandwidth", "{:,} below, {:,} above".format(*report["bandwidth"])),
+        (
+            f"{report['axis']}s",
+            f"the longest has {report['longest']:,}, {report['empty']:,} are empty",
+        ),
+        ("Frobenius norm", f"{report['frobenius_norm']:.9g}"),
+        ("metadata", json.dumps(report["metadata"]) if report["metadata"] else ""),
+    ]
+    print_table(row for row in rows if row[1])

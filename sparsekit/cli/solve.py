@@ -1,0 +1,275 @@
+"""Solve A x = b for the matrix in a file."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+
+import sparsekit as sk
+from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened, read
+from sparsekit.cli._output import (
+    BAD_INPUT,
+    check_plot,
+    plotting,
+    print_error,
+    print_json,
+    print_table,
+    shape_text,
+)
+from sparsekit.files import StreamedMatrix
+from sparsekit.files._assemble import Array
+from sparsekit.files._container import ROOT, Container
+from sparsekit.files._conversion import as_format
+from sparsekit.files._destination import Destination
+from sparsekit.files._detect import choose
+from sparsekit.files._errors import require_memory
+from sparsekit.files._save import check_room, write
+from sparsekit.solvers import METHODS, PRECONDITIONERS
+
+if TYPE_CHECKING:
+    from sparsekit.distributed import Ranks
+
+_NOT_SOLVED = 1
+_SUCCESSES = ("converged", "precision_limit")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    add = parser.add_argument_group("right-hand side (by default A @ ones)").add_argument
+    add("-b", "--rhs", type=Path, metavar="FILE", help="text, CSV, .npy, Matrix Market or HDF5")
+    add("--rhs-name", metavar="NAME", help="its name in that file, or else in the matrix's file")
+
+    add = parser.add_argument_group("solver").add_argument
+    add("--method", choices=_choices(METHODS), default="auto")
+    add("--preconditioner", choices=_choices([*PRECONDITIONERS, None]), default="auto")
+    add("--rtol", type=float, help="relative residual to reach (1e-8; 1e-5 in single precision)")
+    add("--atol", type=float, default=0.0, help="absolute residual that also suffices")
+    add("--maxiter", type=int, help="most iterations")
+    add("--device", help="such as cpu or cuda")
+
+    add = parser.add_argument_group("across processes").add_argument
+    add(
+        "--distributed",
+        action=argparse.BooleanOptionalAction,
+        help="solve as one of several ranks; by default, if torchrun started several",
+    )
+    add("--timeout", type=float, metavar="SECONDS", help="how long ranks wait for each other (300)")
+
+    add = parser.add_argument_group("results").add_argument
+    add("-o", "--output", type=Path, metavar="FILE", help="write x: .txt, .csv, .npy, .mtx or .h5")
+    add("--output-name", metavar="NAME", help="its name in that file, or else in the matrix's file")
+    add("--overwrite", action="store_true", help="replace an earlier solution")
+    add("--keep-unconverged", action="store_true", help="write x even if the solve fails")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--plot", type=Path, metavar="IMAGE", help="draw the residual history")
+
+
+def _choices(names: Any) -> list[str]:
+    return list(dict.fromkeys(name or "none" for name in ("auto", *names)))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    is_one_of_several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if is_one_of_several if arguments.distributed is None else arguments.distributed:
+        return _run_as_rank(arguments)
+    check_plot(arguments.plot)
+    with opened(arguments.file, arguments) as container:
+        name = choose(container, arguments.name)
+        shape = describe(container, name).shape
+        if len(shape) != 2 or shape[0] != shape[1]:
+            raise ValueError(
+                f"{container.label_of(name)} has shape {shape}; expected a square matrix"
+            )
+        require_memory(64 * shape[0], f"solving for {shape[0]:,} unknowns")
+        b, rhs = _given_rhs(arguments, partial(_read_rhs, n=shape[0]))
+        destination = _destination(arguments, [(arguments.file, name), *rhs])
+        A = load_or_stream(container, name, arguments.max_memory)
+        if not isinstance(A, StreamedMatrix):
+            A = as_format(A, "bsr" if getattr(A, "format", None) == "bsr" else "csr")
+        if b is None:
+            b = A @ np.ones(shape[0], A.dtype if A.dtype.kind in "fc" else float)
+        started = time.perf_counter()
+        result = sk.solve(A, b, device=arguments.device, **_options(arguments))
+        seconds = time.perf_counter() - started
+    return _conclude(arguments, name, A, rhs, destination, result, seconds)
+
+
+def _run_as_rank(arguments: argparse.Namespace) -> int:
+    """Rank 0 writes and reports. The others wait for it, or torchrun would end it as they exit."""
+    from sparsekit import distributed
+    from sparsekit.distributed._ranks import is_on_every_rank
+
+    ranks = distributed.init(arguments.device, timeout=arguments.timeout)
+    arguments.json &= not ranks.rank  # Standard output holds one object, whatever goes wrong.
+    try:
+        status = _solve_as_rank(arguments, ranks)
+    except Exception as error:
+        if arguments.traceback or not is_on_every_rank(error):
+            raise
+        if not ranks.rank:
+            print_error(error, arguments.json)
+        status = BAD_INPUT
+    sys.stdout.flush()
+    return int(ranks.each(status)[0])
+
+
+def _solve_as_rank(arguments: argparse.Namespace, ranks: "Ranks") -> int:
+    from sparsekit import distributed
+    from sparsekit.distributed._files import read_rows
+
+    with ranks.together() as agree, opened(arguments.file, arguments) as container:
+        name = choose(container, arguments.name)
+        if arguments.max_memory is not None:
+            raise ValueError("ranks load their rows and do not stream them; leave out --max-memory")
+        agree(the_output=(arguments.output, arguments.output_name))
+    reading = {key: getattr(arguments, key) for key in ("orientation", "shape", "follow_external")}
+    A = distributed.load(arguments.file, name, **reading)
+    with ranks.together() as agree:
+        b, rhs = _given_rhs(arguments, partial(read_rows, n=A.shape[0], rows=A.rows))
+        agree(whether_b_is_given=b is not None)
+        if not ranks.rank:
+            check_plot(arguments.plot)
+        destination = (
+            None if ranks.rank else _destination(arguments, [(arguments.file, name), *rhs])
+        )
+    if b is None:
+        b = A @ np.ones(A.rows.stop - A.rows.start, A.dtype)
+    started = time.perf_counter()
+    result = distributed.solve(A, b, **_options(arguments))
+    seconds = time.perf_counter() - started
+    if arguments.output or arguments.output_name:
+        result = replace(result, x=distributed.gather(result.x))
+    with ranks.together():
+        if ranks.rank:
+            return 0
+        return _conclude(arguments, name, A, rhs, destination, result, seconds, ranks.size)
+
+
+def _conclude(
+    arguments: argparse.Namespace,
+    name: str,
+    A: Any,
+    rhs: list[tuple[Path, str]],
+    destination: Destination | None,
+    result: sk.SolveResult,
+    seconds: float,
+    ranks: int = 1,
+) -> int:
+    """Write the solution and the report, and return the exit status."""
+    statuses = [str(status) for status in np.atleast_1d(result.status)]
+    solved = all(status in _SUCCESSES for status in statuses)
+    written = destination if solved or arguments.keep_unconverged else None
+    if written:
+        write(written, result.x)
+    if arguments.plot:
+        with plotting(arguments.plot) as axes:
+            result.plot(axes)
+    report = {
+        "file": str(arguments.file),
+        "name": name,
+        "shape": A.shape,
+        "nnz": A.nnz,
+        "dtype": str(A.dtype),
+        "streamed": isinstance(A, StreamedMatrix),
+        "ranks": ranks,
+        "rhs": _place(*rhs[0]) if rhs else None,
+        "method": result.method,
+        "preconditioner": result.preconditioner,
+        "converged": result.converged,
+        "status": statuses if result.x.ndim == 2 else statuses[0],
+        "iterations": result.iterations,
+        "residual": result.residual,
+        "message": result.message,
+        "seconds": seconds,
+        "output": _place(written.path, written.name) if written else None,
+    }
+    (print_json if arguments.json else _print_report)(report)
+    if not all(status == "converged" for status in statuses):
+        unwritten = " No solution was written." if destination and not written else ""
+        print(f"sparsekit: {' '.join(result.message.split())}{unwritten}", file=sys.stderr)
+    return 0 if solved else _NOT_SOLVED
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {key: getattr(arguments, key) for key in ("method", "rtol", "atol", "maxiter")}
+    M = None if arguments.preconditioner == "none" else arguments.preconditioner
+    return {**options, "preconditioner": M, "check": False, "progress": sys.stderr.isatty()}
+
+
+def _given_rhs(
+    arguments: argparse.Namespace, reader: Callable[[Container, str], Array]
+) -> tuple[Array | None, list[tuple[Path, str]]]:
+    """The right-hand sides as a vector or as columns, and where they came from."""
+    if arguments.rhs is None and arguments.rhs_name is None:
+        return None, []
+    path = arguments.rhs or arguments.file
+    with opened(path, arguments) as container:
+        name = choose(container, arguments.rhs_name, dense_first=True)
+        return reader(container, name), [(path, name)]
+
+
+def _read_rhs(container: Container, name: str, n: int) -> Array:
+    b, label = read(container, name), container.label_of(name)
+    if b.shape[0] != n and b.shape != (1, n):
+        raise ValueError(
+            f"{label} has shape {b.shape}; expected {n:,} values, or {n:,} rows with a column for "
+            "each right-hand side"
+        )
+    if scipy.sparse.issparse(b):
+        require_memory(b.shape[0] * b.shape[1] * b.dtype.itemsize, f"{label}, made dense,")
+        b = b.toarray()
+    return np.asarray(b.ravel() if b.size == n else b)
+
+
+def _destination(
+    arguments: argparse.Namespace, inputs: list[tuple[Path, str]]
+) -> Destination | None:
+    if arguments.output is None and arguments.output_name is None:
+        return None
+    path = arguments.output or arguments.file
+    fallback = "binsparse" if arguments.output_name else "text"
+    destination = Destination.checked(
+        path, arguments.output_name, fallback=fallback, overwrite=arguments.overwrite
+    )
+    for source, name in inputs:
+        same_place = destination.name == name or not destination.is_hdf5
+        if same_place and destination.path.exists() and destination.path.samefile(source):
+            raise ValueError(
+                f"the solution would replace the input {_place(source, name)}; choose another "
+                "--output or --output-name"
+            )
+    check_room(destination)
+    return destination
+
+
+def _place(path: Path, name: str) -> str:
+    return str(path) if name == ROOT else f"{path}:{name}"
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def each(key: str, style: str = "") -> str:
+        return ", ".join(format(item, style) for item in np.atleast_1d(report[key]).tolist())
+
+    size = f"{shape_text(report['shape'])}, {report['nnz']:,} entries, {report['dtype']}"
+    if report["ranks"] > 1:
+        size += f", on {report['ranks']} ranks"
+    rows = [
+        ("matrix", _place(report["file"], report["name"])),
+        ("size", size + ", streamed" * report["streamed"]),
+        ("right-hand side", report["rhs"] or "A @ ones (give your own with --rhs)"),
+        ("method", report["method"]),
+        ("preconditioner", report["preconditioner"] or "none"),
+        ("status", each("status")),
+        ("iterations", each("iterations")),
+        ("true residual", each("residual", ".2e")),
+        ("time", f"{report['seconds']:.3g} s"),
+    ]
+    print_table([*rows, ("solution", report["output"])] if report["output"] else rows)

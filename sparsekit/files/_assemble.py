@@ -1,0 +1,140 @@
+"""From the arrays of a file to a validated matrix, without copying what is already right."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
+from sparsekit._validation import check_whole_numbers
+
+Array = NDArray[Any]
+
+_COMPRESSED = {"csr": CSRMatrix, "csc": CSCMatrix, "bsr": BSRMatrix}
+
+
+def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that holds every `stored` value exactly and that SciPy computes with."""
+    if stored.kind not in "biufc":
+        raise ValueError(f"the values have type {stored}; expected numbers")
+    native = stored.newbyteorder("=")
+    return np.dtype(np.float32) if native == np.float16 else native
+
+
+def index_dtype(*extents: int) -> np.dtype[Any]:
+    """The narrower of SciPy's two index types that can count to each of `extents`."""
+    return np.dtype(np.int32 if max(extents) < 2**31 else np.int64)
+
+
+def as_indices(name: str, stored: Array, dtype: np.dtype[Any]) -> Array:
+    """`stored` as signed indices. One that is out of range stays so, for validation to find."""
+    if stored.dtype.kind not in "iuf" or stored.ndim != 1:
+        raise ValueError(f"{name} is {stored.ndim}-D {stored.dtype}; expected 1-D integers")
+    if stored.dtype.kind in "iu" and stored.dtype.isnative and stored.itemsize == dtype.itemsize:
+        return stored.view(dtype)
+    if stored.size and not np.can_cast(stored.dtype, dtype):
+        check_whole_numbers(name, stored)
+        for extreme in (int(stored.min()), int(stored.max())):
+            if not 0 <= extreme <= np.iinfo(dtype).max:
+                raise ValueError(f"{name} holds {extreme}; expected an index within the matrix")
+    return stored.astype(dtype)
+
+
+def as_shape(declared: Any, ranks: tuple[int, ...] = (2,)) -> tuple[int, ...]:
+    """A shape from a file's header, as Python integers."""
+    extents = np.asarray(declared).ravel().tolist()
+    if len(extents) not in ranks or not all(_is_extent(extent) for extent in extents):
+        raise ValueError(
+            f"the shape is {extents[:8]}; expected {' or '.join(map(str, ranks))} "
+            "non-negative integers"
+        )
+    return tuple(int(extent) for extent in extents)
+
+
+def _is_extent(extent: object) -> bool:
+    return isinstance(extent, int | float) and 0 <= extent < 2**63 - 1 and extent == int(extent)
+
+
+def compressed(
+    format: str, values: Array, indices: Array, pointers: Array, shape: tuple[int, ...]
+) -> Any:
+    """A CSR, CSC or BSR matrix that holds exactly the given entries."""
+    # The indices are the long array, so their width decides, and the pointers follow.
+    dtype = np.dtype(np.int64) if indices.itemsize == 8 else index_dtype(*shape, len(indices))
+    pointers = as_indices("indptr", pointers, dtype)
+    if pointers.size:
+        check_entry_count(int(pointers[-1]), len(indices))
+    arrays = (values, as_indices("indices", indices, dtype), pointers)
+    return _COMPRESSED[format](arrays, shape=shape)
+
+
+def check_entry_count(last_pointer: int, stored: int) -> None:
+    """SciPy would drop the entries past the last pointer without a word."""
+    if last_pointer != stored:
+        raise ValueError(
+            f"the pointers end at {last_pointer:,} and there are {stored:,} entries; "
+            "expected the two to agree"
+        )
+
+
+def coordinates(
+    values: Array, rows: Array, columns: Array, shape: tuple[int, ...], symmetry: str = "general"
+) -> Any:
+    """A COO matrix, with the other triangle filled in unless `symmetry` is "general"."""
+    dtype = index_dtype(*shape)
+    rows, columns = as_indices("rows", rows, dtype), as_indices("columns", columns, dtype)
+    if not len(rows) == len(columns) == len(values):
+        raise ValueError(
+            f"there are {len(rows):,} rows, {len(columns):,} columns and {len(values):,} values; "
+            "expected one of each for every entry"
+        )
+    if symmetry != "general":
+        check_square(shape, symmetry)
+        _check_one_triangle(rows, columns, symmetry)
+        off_diagonal = rows != columns
+        if symmetry == "skew-symmetric" and values[~off_diagonal].any():
+            raise ValueError(
+                "the matrix is declared skew-symmetric and has a nonzero diagonal; "
+                "correct the entries or the declaration"
+            )
+        values = np.concatenate([values, mirrored(values[off_diagonal], symmetry)])
+        rows, columns = (
+            np.concatenate([rows, columns[off_diagonal]]),
+            np.concatenate([columns, rows[off_diagonal]]),
+        )
+    return COOMatrix((values, (rows, columns)), shape=shape)
+
+
+def check_square(shape: tuple[int, ...], symmetry: str) -> None:
+    if shape[0] != shape[-1]:
+        raise ValueError(f"the matrix is declared {symmetry} with shape {shape}; expected a square")
+
+
+def mirrored(values: Array, symmetry: str) -> Array:
+    """The values across the diagonal from `values`."""
+    if symmetry != "skew-symmetric":
+        return values.conj() if symmetry == "hermitian" and values.dtype.kind == "c" else values
+    kind = values.dtype.kind
+    if kind in "bu" or (kind == "i" and (values == np.iinfo(values.dtype).min).any()):
+        raise ValueError(
+            f"the matrix is declared skew-symmetric, and {values.dtype} cannot hold the negatives "
+            "of its values; declare it real"
+        )
+    return -values
+
+
+def _check_one_triangle(rows: Array, columns: Array, symmetry: str) -> None:
+    """Mirroring a file that already lists both triangles would double its entries."""
+    above, below = rows < columns, rows > columns
+    if not (above.any() and below.any()):
+        return
+    upper = np.unique(np.column_stack([columns[above], rows[above]]), axis=0)
+    lower = np.unique(np.column_stack([rows[below], columns[below]]), axis=0)
+    pairs, counts = np.unique(np.concatenate([upper, lower]), axis=0, return_counts=True)
+    if counts.max() > 1:
+        row, column = pairs[counts.argmax()] + 1
+        raise ValueError(
+            f"the matrix is declared {symmetry} and lists both ({row}, {column}) and "
+            f"({column}, {row}), counting from 1; expected one triangle. If the file holds the "
+            "whole matrix, declare it general"
+        )

@@ -1,0 +1,108 @@
+"""From one file to another, in blocks where both formats allow it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsekit._convert import from_scipy
+from sparsekit.files._container import Container
+from sparsekit.files._destination import Destination
+from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._matrix_market.writer import write_coordinate
+from sparsekit.files._save import canonical, check_room, storable_dtype, whole_file, write
+from sparsekit.files._streaming import StreamedMatrix, can_stream, stream
+
+Progress = Callable[[float], object]
+"""Called with the fraction of the work that is done."""
+
+
+def convert(
+    source: Container,
+    name: str,
+    destination: Destination,
+    *,
+    sparse_format: str | None,
+    max_memory: float,
+    progress: Progress,
+) -> bool:
+    """Copy the matrix `name`, changed to `sparse_format` if given. Return whether it streamed."""
+    if (sparse_format, destination.format) == ("coo", "anndata"):
+        raise ValueError("--sparse-format is coo, which AnnData cannot hold; expected csr or csc")
+    check_room(destination)
+    to_text = destination.format == "matrix-market"
+    if can_stream(source, name) and (to_text or (destination.is_hdf5 and sparse_format != "coo")):
+        # Half of the budget is for what becomes of a block: a sorted copy, or its text.
+        matrix = stream(source, name, max_memory / (4 if to_text else 2))
+        storable_dtype("the matrix", matrix.dtype)
+        format = sparse_format or matrix.format
+        if to_text:
+            _stream_to_text(
+                matrix, "csr" if sparse_format == "coo" else format, destination, progress
+            )
+        else:
+            _stream_to_hdf5(matrix, format, destination, progress)
+        return True
+
+    with reading(source.label_of(name)):
+        loaded = source.read(name)
+    progress(0.5)
+    if sparse_format is None and destination.is_hdf5 and _better_as_csr(loaded):
+        sparse_format = "csr"
+    write(destination, loaded if sparse_format is None else as_format(loaded, sparse_format))
+    progress(1)
+    return False
+
+
+def as_format(matrix: Any, format: str) -> Any:
+    """A sparse or dense `matrix` as "csr", "csc" or "coo", if the pointers would fit in memory."""
+    if not scipy.sparse.issparse(matrix):
+        matrix = scipy.sparse.coo_array(matrix[:, None] if matrix.ndim == 1 else matrix)
+    if format not in ("coo", matrix.format):
+        nbytes = 8 * matrix.shape[format == "csc"] + matrix.nnz * (matrix.dtype.itemsize + 4)
+        require_memory(nbytes, f"a {format.upper()} matrix of shape {matrix.shape}")
+    return from_scipy(matrix.asformat(format))
+
+
+def _better_as_csr(matrix: Any) -> bool:
+    """Coordinates cannot be streamed, and are the smaller only if most rows are empty."""
+    return bool(
+        getattr(matrix, "format", None) == "coo" and matrix.shape[0] <= max(8 * matrix.nnz, 1 << 20)
+    )
+
+
+def _lines(matrix: StreamedMatrix, format: str, progress: Progress) -> Iterator[tuple[int, Any]]:
+    """Blocks of rows for "csr", or of columns, transposed, for "csc", with where each starts."""
+    oriented = matrix if format == "csr" else matrix.T
+    done = 0
+    with closing(oriented.row_blocks()) as blocks:
+        for rows, block in blocks:
+            done += block.nnz
+            yield rows.start, block
+            progress(done / matrix.nnz if matrix.nnz else 1)
+
+
+def _stream_to_hdf5(
+    matrix: StreamedMatrix, format: str, destination: Destination, progress: Progress
+) -> None:
+    from sparsekit.files._hdf5.writer import write_lines
+
+    width = matrix.shape[format == "csr"]
+    with write_lines(destination, format, width, matrix.dtype) as sink:
+        for _, block in _lines(matrix, format, progress):
+            sink.append(canonical(block))
+
+
+def _stream_to_text(
+    matrix: StreamedMatrix, format: str, destination: Destination, progress: Progress
+) -> None:
+    def entries() -> Iterator[Any]:
+        for start, block in _lines(matrix, format, progress):
+            major, minor = block.tocoo(copy=False).coords
+            coords = (major.astype(np.int64) + start, minor)[:: 1 if format == "csr" else -1]
+            yield scipy.sparse.coo_array((block.data, coords), shape=matrix.shape)
+
+    with whole_file(destination) as file:
+        write_coordinate(file, matrix.shape, matrix.dtype, matrix.nnz, entries())

@@ -1,0 +1,154 @@
+"""Where and how a matrix is to be written, checked before any work is done."""
+
+import errno
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+import numpy as np
+
+from sparsekit.files._atomic import check_writable
+from sparsekit.files._container import ROOT, normal_name
+from sparsekit.files._detect import is_hdf5
+
+FileFormat: TypeAlias = Literal["binsparse", "anndata", "matrix-market", "npz", "npy", "text"]
+Compression: TypeAlias = Literal["gzip", "lzf"]
+
+FILE_FORMATS: tuple[str, ...] = get_args(FileFormat)
+COMPRESSIONS: tuple[str, ...] = get_args(Compression)
+STREAM_SUFFIXES = (".gz", ".bz2", ".xz")
+
+_BY_SUFFIX = {".h5ad": "anndata", ".mtx": "matrix-market", ".mm": "matrix-market"}
+_BY_SUFFIX |= {".npz": "npz", ".npy": "npy"}
+_BY_SUFFIX |= dict.fromkeys((".txt", ".dat", ".csv", ".tsv"), "text")
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".bsp")
+# Binsparse under one of these names would mislead the program that the name is meant for.
+_FOREIGN_SUFFIXES = (".mat", ".biom", ".loom", ".zarr", ".xlsx", ".json", ".parquet", ".pkl")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    name: str
+    format: str
+    compression: str | None
+    checksum: bool
+    metadata: dict[str, Any]
+    overwrite: bool
+
+    @classmethod
+    def checked(
+        cls,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        format: str | None = None,
+        fallback: str = "binsparse",
+        compression: str | None = None,
+        checksum: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> Self:
+        """The options of `save`. `fallback` is the format for a path that suggests none."""
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"path is {type(path).__name__}; expected a path, since only a whole file can be "
+                "replaced safely"
+            )
+        path = Path(path).expanduser()
+        check_writable(path)
+        format = _infer_format(path, fallback) if format is None else format
+        if format not in FILE_FORMATS:
+            raise ValueError(f"format is {format!r}; expected one of {', '.join(FILE_FORMATS)}")
+        if compression not in (None, *COMPRESSIONS):
+            raise ValueError(f"compression is {compression!r}; expected 'gzip', 'lzf' or None")
+        name = ROOT if name is None else normal_name(name)
+        name = "X" if format == "anndata" and name == ROOT else name
+        destination = cls(path, name, format, compression, checksum, _as_json(metadata), overwrite)
+        destination._check_options()
+        return destination
+
+    @property
+    def is_hdf5(self) -> bool:
+        return self.format in ("binsparse", "anndata")
+
+    @property
+    def text_suffix(self) -> str:
+        return _suffix(self.path)
+
+    def keeps_earlier_file(self) -> bool:
+        """Whether the matrix joins an existing HDF5 file. Raises if one would be lost unasked."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return False
+        if is_hdf5(self.path):
+            if self.is_hdf5:
+                return True
+            raise ValueError(
+                f"{self.path} is an HDF5 file, which may hold other data; expected a new name for "
+                f"a {self.format} file"
+            )
+        if not self.overwrite:
+            raise self.exists_error("The file exists")
+        return False
+
+    def exists_error(self, what: str) -> FileExistsError:
+        reason = f"{what}; pass overwrite=True (--overwrite) to replace it"
+        return FileExistsError(errno.EEXIST, reason, str(self.path))
+
+    def _check_options(self) -> None:
+        if self.path.suffix.lower() in STREAM_SUFFIXES and self.format not in (
+            "matrix-market",
+            "text",
+        ):
+            raise ValueError(
+                f"path ends in {self.path.suffix}, which only a text format can; for "
+                f"{self.format}, leave that off and pass compression='gzip'"
+            )
+        if self.is_hdf5:
+            return
+        given = {"name": self.name != ROOT, "checksum": self.checksum, "metadata": self.metadata}
+        for option in filter(given.get, given):
+            raise ValueError(f"a {self.format} file takes no {option}; write HDF5 (.h5) instead")
+        if self.compression and (self.format, self.compression) != ("npz", "gzip"):
+            raise ValueError(
+                f"compression is {self.compression!r}, which a {self.format} file does not take; "
+                "use .npz with 'gzip', HDF5, or a text file whose name ends in .gz"
+            )
+
+
+def _suffix(path: Path) -> str:
+    """The suffix under any that means compression."""
+    return (Path(path.stem) if path.suffix.lower() in STREAM_SUFFIXES else path).suffix.lower()
+
+
+def _infer_format(path: Path, fallback: str) -> str:
+    if (suffix := _suffix(path)) in _FOREIGN_SUFFIXES:
+        raise ValueError(
+            f"path ends in {suffix}, which sparsekit does not write; use .h5, .h5ad, .mtx, .npz, "
+            ".npy or .csv, or pass format="
+        )
+    if suffix not in _BY_SUFFIX and path.exists() and is_hdf5(path):
+        from sparsekit.files._hdf5.anndata import is_anndata_file
+
+        return "anndata" if is_anndata_file(path) else "binsparse"
+    return "binsparse" if suffix in _HDF5_SUFFIXES else _BY_SUFFIX.get(suffix, fallback)
+
+
+def _as_json(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of `metadata` as it will be read back."""
+
+    def plain(value: object) -> Any:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    try:
+        return dict(json.loads(json.dumps(dict(metadata or {}), default=plain, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"metadata cannot be written as JSON ({error}); expected a mapping of strings, finite "
+            "numbers, lists and dicts"
+        ) from None

@@ -1,0 +1,97 @@
+"""What makes an HDF5 file an AnnData object, around the matrices in it."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from sparsekit.files._container import ReadOptions
+from sparsekit.files._errors import reading
+from sparsekit.files._hdf5.node import Node, set_text
+
+# The frames whose lengths the axes of an element must have, by the element's place.
+_ALIGNMENT = {
+    "X": ("obs", "var"),
+    "layers": ("obs", "var"),
+    "obsm": ("obs", None),
+    "varm": ("var", None),
+    "obsp": ("obs", "obs"),
+    "varp": ("var", "var"),
+    "uns": (None, None),
+}
+_NAMES_AT_ONCE = 1 << 16
+
+
+def is_anndata_file(path: Path) -> bool:
+    with reading(str(path)), h5py.File(path, "r") as file:
+        return is_anndata(file)
+
+
+def is_anndata(file: Any) -> bool:
+    """Before AnnData 0.8, the root had no attributes."""
+    root = Node(file, ReadOptions())
+    return root.text("encoding-type") == "anndata" or root.has("obs", "var")
+
+
+def encode(element: Any, kind: str, version: str = "0.1.0") -> None:
+    set_text(element, "encoding-type", kind)
+    set_text(element, "encoding-version", version)
+
+
+def check_place(file: Any, name: str) -> None:
+    """Refuse a name under which `anndata` could no longer open the file."""
+    place, _, key = name.partition("/")
+    if not is_anndata(file) and (others := sorted(map(str, set(file) - {*_ALIGNMENT}))):
+        raise ValueError(
+            f"the file holds {others[0]!r}, which AnnData has no place for; write a new file"
+        )
+    if name != "X" and not is_anndata(file):
+        raise ValueError(f"name is {name!r}; expected 'X', which a new AnnData file needs first")
+    if place not in _ALIGNMENT or bool(key) == (place == "X") or ("/" in key and place != "uns"):
+        raise ValueError(
+            f"name is {name!r}; expected 'X' or a name such as 'layers/counts', under one of "
+            f"{', '.join([*_ALIGNMENT][1:])}"
+        )
+
+
+def complete(file: Any, name: str, shape: tuple[int, ...]) -> None:
+    """Check the element `name` against the file's frames, or give a new file its frames."""
+    root, frames = Node(file, ReadOptions()), _ALIGNMENT[name.partition("/")[0]]
+    if all(frames) and len(shape) != 2:
+        raise ValueError(
+            f"the shape is {shape}; expected a matrix for AnnData's {name!r}. A vector can go "
+            "under 'obsm', 'varm' or 'uns'"
+        )
+    for frame, extent in zip(frames, shape, strict=False):
+        if frame is None:
+            continue
+        if not root.has(frame):
+            encode(file, "anndata")
+            _write_frame(file.create_group(frame), extent)
+        elif (length := _frame_length(root, frame)) not in (None, extent):
+            raise ValueError(
+                f"the shape is {shape} and the file's {frame!r} has {length:,} rows; expected "
+                f"{name!r} to match it. Write a new file, or use a name under 'uns'"
+            )
+
+
+def _frame_length(root: Node, frame: str) -> int | None:
+    node = root.child(frame)
+    if node.is_group:  # before AnnData 0.7, a frame was one dataset of records
+        node = node.child(node.text("_index") or "_index")
+    if node.is_group:  # an index with missing values
+        node = node.child("values")
+    return None if node.handle is None else len(node.handle)
+
+
+def _write_frame(frame: Any, length: int) -> None:
+    """A data frame without columns, indexed "0", "1", ... as `anndata` would."""
+    encode(frame, "dataframe", "0.2.0")
+    set_text(frame, "_index", "_index")
+    frame.attrs["column-order"] = np.empty(0)
+    index = frame.create_dataset("_index", (length,), h5py.string_dtype())
+    encode(index, "string-array", "0.2.0")
+    for start in range(0, length, _NAMES_AT_ONCE):
+        stop = min(start + _NAMES_AT_ONCE, length)
+        index[start:stop] = np.array([*map(str, range(start, stop))], object)

@@ -1,0 +1,184 @@
+"""Binsparse, and the block layout that sparsekit describes in the same terms."""
+
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from sparsekit.files._assemble import Array, as_shape
+from sparsekit.files._container import MatrixInfo
+from sparsekit.files._hdf5.columns import AnyColumn, Repeated
+from sparsekit.files._hdf5.node import Node, set_text
+from sparsekit.files._hdf5.stored import Stored, StoredDense, StoredSparse
+
+STANDARD, OWN = "binsparse", "sparsekit"
+"""The attributes that hold a descriptor. Binsparse has no blocks, so BSR has one of its own."""
+ARRAYS = ("values", "indices_0", "indices_1", "pointers_to_1", "fill_value")
+
+# The `binsparse` package refuses the "0.1" of the specification.
+_WRITTEN_VERSIONS = {STANDARD: "0.1.0", OWN: "1"}
+_READ_VERSIONS = {STANDARD: r"0\.1(\.\d+)?", OWN: r"1(\.\d+)?"}
+_REQUIRED_KEYS = ("version", "format", "shape", "number_of_stored_values", "data_types")
+# format: (ours, whether columns are the major axis, the arrays that locate the major index)
+_SPARSE_FORMATS = {
+    "CSR": ("csr", False, ["pointers_to_1"]),
+    "CSC": ("csc", True, ["pointers_to_1"]),
+    "COO": ("coo", False, ["indices_0"]),
+    "COOR": ("coo", False, ["indices_0"]),
+    "COOC": ("coo", True, ["indices_0"]),
+    "DCSR": ("coo", False, ["indices_0", "pointers_to_1"]),
+    "DCSC": ("coo", True, ["indices_0", "pointers_to_1"]),
+    "BSR": ("bsr", False, ["pointers_to_1"]),
+}
+_DENSE_FORMATS = ("DVEC", "DMAT", "DMATR", "DMATC")
+_TYPE = re.compile(r"bint8|u?int(8|16|32|64)|float(32|64)|complex\[float(32|64)\]")
+_TYPE_NAMES = {"bool": "bint8", "complex64": "complex[float32]", "complex128": "complex[float64]"}
+_STRUCTURE = re.compile(r"(symmetric|hermitian|skew_symmetric)_(lower|upper)")
+
+
+def describe(
+    group: Any,
+    format: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    metadata: dict[str, Any],
+    blocksize: tuple[int, ...] = (),
+) -> None:
+    """Write the descriptor of the arrays in `group`, whose values are of type `dtype`."""
+    key = OWN if blocksize else STANDARD
+    types = {name: group[name].dtype.name for name in ARRAYS if name in group}
+    descriptor = {
+        "version": _WRITTEN_VERSIONS[key],
+        "format": format,
+        "shape": [int(extent) for extent in shape],
+        "number_of_stored_values": len(group["values"]) // (2 if dtype.kind == "c" else 1),
+        "data_types": types | {"values": _TYPE_NAMES.get(dtype.name, dtype.name)},
+    }
+    if blocksize:
+        descriptor["blocksize"] = [int(extent) for extent in blocksize]
+    document = {key: descriptor, "metadata": metadata} if metadata else {key: descriptor}
+    set_text(group, key, json.dumps(document))
+
+
+def encode_values(values: Array) -> Array:
+    """Contiguous `values` as Binsparse stores them: booleans as bytes, complex numbers as pairs."""
+    return values.view(np.uint8 if values.dtype.kind == "b" else values.real.dtype)
+
+
+def descriptor_key(node: Node) -> str | None:
+    return next((key for key in (STANDARD, OWN) if node.has_attribute(key)), None)
+
+
+def is_dense(node: Node) -> bool:
+    try:
+        return _descriptor(node)[0]["format"] in _DENSE_FORMATS
+    except ValueError:  # reported if this matrix is asked for; it must not hide the others
+        return False
+
+
+def translate(node: Node) -> Stored:
+    descriptor, metadata = _descriptor(node)
+    layout, format = str(descriptor_key(node)), descriptor["format"]
+    shape = as_shape(descriptor["shape"], ranks=(1,) if format in ("DVEC", "CVEC") else (2,))
+    values = _values(node, descriptor)
+    if format in _DENSE_FORMATS:
+        if values.size != math.prod(shape) or descriptor.get("structure"):
+            raise ValueError(f"there are {values.size:,} values; expected all of shape {shape}")
+        info = MatrixInfo(layout, "dense", shape, values.dtype, values.size, metadata)
+        return StoredDense(info, values, by_columns=format == "DMATC")
+
+    _check_conventions(node, descriptor)
+    if format == "CVEC":
+        info = MatrixInfo(layout, "coo", (*shape, 1), values.dtype, values.size, metadata)
+        zeros = Repeated(np.zeros(1, np.int32), values.size)
+        return StoredSparse(info, False, values, zeros, majors=node.column("indices_0"))
+    if format not in _SPARSE_FORMATS:
+        known = ", ".join([*_SPARSE_FORMATS, "CVEC", *_DENSE_FORMATS])
+        raise ValueError(f"the format is {format!r}; expected one of {known}")
+    ours, by_columns, keys = _SPARSE_FORMATS[format]
+    arrays = {key: node.column(key) for key in keys}
+    return StoredSparse(
+        MatrixInfo(layout, ours, shape, values.dtype, values.size, metadata),
+        by_columns,
+        values,
+        minors=node.column("indices_1"),
+        pointers=arrays.get("pointers_to_1"),
+        majors=arrays.get("indices_0"),
+        blocksize=_blocksize(descriptor, shape) if ours == "bsr" else (),
+        symmetry=_symmetry(descriptor.get("structure")),
+    )
+
+
+def _descriptor(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The descriptor, and the user's metadata from beside it."""
+    key = str(descriptor_key(node))
+    try:
+        document = json.loads(node.text(key) or "")
+    except ValueError as error:
+        raise ValueError(f"the {key!r} attribute is not valid JSON ({error})") from None
+    descriptor = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(descriptor, dict) or not descriptor.keys() >= set(_REQUIRED_KEYS):
+        raise ValueError(
+            f"the {key!r} attribute is incomplete; expected {', '.join(_REQUIRED_KEYS)} in it"
+        )
+    if not re.fullmatch(_READ_VERSIONS[key], str(descriptor["version"])):
+        raise ValueError(
+            f"the {key} version is {descriptor['version']!r}; expected {_WRITTEN_VERSIONS[key]}. "
+            "A later sparsekit may read it"
+        )
+    metadata = document.get("metadata")
+    if not isinstance(metadata, dict):  # other writers put their own keys beside the descriptor
+        metadata = {name: value for name, value in document.items() if name != key}
+    return descriptor, metadata
+
+
+def _values(node: Node, descriptor: dict[str, Any]) -> AnyColumn:
+    declared, count = str(descriptor["data_types"]["values"]), descriptor["number_of_stored_values"]
+    iso = declared.startswith("iso[")
+    name = declared[4:-1] if iso else declared
+    if not _TYPE.fullmatch(name):
+        raise ValueError(f"the values have type {declared!r}; expected a Binsparse number type")
+    dtype = np.dtype({theirs: ours for ours, theirs in _TYPE_NAMES.items()}.get(name, name))
+    values = node.column("values", dtype)
+    stored = values.dataset.dtype
+    fits = stored.itemsize == 1 if dtype.kind == "b" else np.can_cast(stored, dtype)
+    if not fits or (dtype.kind == "c" and stored.kind not in "fc"):
+        raise ValueError(f"the values are declared {declared} and stored as {stored}")
+    if not isinstance(count, int) or count < 0 or values.size != (1 if iso else count):
+        raise ValueError(
+            f"number_of_stored_values is {count!r} and there are {values.size:,} values of type "
+            f"{declared}; expected the two to agree"
+        )
+    if not iso:
+        return values
+    values.check()
+    return Repeated(values.read(0, 1), count)
+
+
+def _check_conventions(node: Node, descriptor: dict[str, Any]) -> None:
+    """Ignoring either of these would give another matrix."""
+    if descriptor.get("index_base", 0) != 0:
+        raise ValueError(
+            f"index_base is {descriptor['index_base']!r}; expected 0. Write it again from 0"
+        )
+    if descriptor.get("fill"):
+        fill = node.column("fill_value")
+        if (value := fill.read(0, min(fill.size, 2))).any():
+            raise ValueError(f"the entries that are not stored equal {value[0]}; expected zero")
+
+
+def _blocksize(descriptor: dict[str, Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+    blocksize = as_shape(descriptor.get("blocksize", []))
+    if 0 in blocksize or shape[0] % blocksize[0] or shape[1] % blocksize[1]:
+        raise ValueError(f"blocksize is {blocksize}; expected it to divide the shape {shape}")
+    return blocksize
+
+
+def _symmetry(structure: object) -> str:
+    if structure is None:
+        return "general"
+    if match := _STRUCTURE.fullmatch(str(structure)):
+        return match[1].replace("_", "-")
+    raise ValueError(f"the structure is {structure!r}; expected one such as 'symmetric_lower'")

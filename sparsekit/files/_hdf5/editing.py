@@ -1,0 +1,110 @@
+"""Making room for a matrix in a draft of an HDF5 file, and touching nothing else in it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import h5py
+
+from sparsekit.files._atomic import replacing, unchanging
+from sparsekit.files._container import ROOT, ReadOptions
+from sparsekit.files._destination import Destination
+from sparsekit.files._errors import reading
+from sparsekit.files._hdf5 import anndata, binsparse, layouts
+from sparsekit.files._hdf5.draft import Draft, drafting
+from sparsekit.files._hdf5.node import Node
+
+_DESCRIBING_ATTRIBUTES = (
+    *(binsparse.STANDARD, binsparse.OWN, layouts.METADATA_ATTRIBUTE, "shape", "format"),
+    *("encoding-type", "encoding-version", "h5sparse_format", "h5sparse_shape"),
+    *("MATLAB_sparse", "MATLAB_class", "MATLAB_int_decode"),
+    *("DIMENSION_LIST", "REFERENCE_LIST"),  # dimension scales, which tie datasets together
+)
+
+
+@contextmanager
+def editing(destination: Destination) -> Iterator[Draft]:
+    """Yield a draft of the file in which the destination's name is free, and then publish it."""
+    with ExitStack() as held, replacing(destination.path) as path:
+        if destination.keeps_earlier_file():
+            held.enter_context(unchanging(destination.path))
+            check_vacant(destination)
+            shutil.copyfile(destination.path, path)
+        with drafting(path) as draft:
+            with draft.change() as file:
+                _check_name(file, destination)
+                kept = _other_attributes(file, destination.name)
+                _vacate(file, destination)
+            yield draft
+            with draft.change() as file:
+                for key, (value, dtype) in kept.items():
+                    if key not in (attributes := file[destination.name].attrs):
+                        attributes.create(key, value, dtype=dtype)
+
+
+def check_vacant(destination: Destination) -> None:
+    """Raise now whatever would keep the matrix out of the existing file."""
+    with reading(str(destination.path)):
+        file = h5py.File(destination.path, "r")
+    with file:
+        _check_name(file, destination)
+
+
+def _check_name(file: Any, destination: Destination) -> None:
+    name, node = destination.name, Node(file, ReadOptions())
+    if destination.format == "anndata":
+        anndata.check_place(file, name)
+    elif anndata.is_anndata(file):
+        raise ValueError(
+            f"{destination.path} is an AnnData file, which Binsparse would make unreadable; pass "
+            "format='anndata' (--format), or write another file"
+        )
+    for key in [] if name == ROOT else name.split("/"):
+        if not node.is_group or key in layouts.parts(node):
+            raise ValueError(f"name is {name!r}, inside {node.handle.name!r}; choose another")
+        if not node.has(key):
+            return
+        if not isinstance(node.handle.get(key, getlink=True), h5py.HardLink):
+            raise ValueError(f"name is {name!r}, and {key!r} is a link; choose another name")
+        node = node.child(key)
+
+    is_matrix = layouts.recognise(node) is not None
+    if is_matrix and not destination.overwrite:
+        raise destination.exists_error(f"The file already holds a matrix named {name!r}")
+    if not is_matrix and name != ROOT:
+        raise ValueError(f"name is {name!r}, which holds other data than a matrix; choose another")
+    # The root always exists, so it is free if the arrays of a matrix would displace nothing.
+    taken = [key for key in binsparse.ARRAYS if node.has(key) and key not in layouts.parts(node)]
+    if taken or (not is_matrix and any(map(node.has_attribute, ("encoding-type", "shape")))):
+        raise ValueError(f"{name!r} in {destination.path} holds other data; pass another name")
+
+
+def _other_attributes(file: Any, name: str) -> dict[str, tuple[Any, Any]]:
+    """The value and type of each note that the user has put on a matrix about to be replaced."""
+    handle = Node(file, ReadOptions()).child(name).handle
+    if handle is None or name == ROOT:  # the root stays where it is
+        return {}
+    keys = [key for key in handle.attrs if key not in _DESCRIBING_ATTRIBUTES]
+    return {key: (handle.attrs[key], handle.attrs.get_id(key).dtype) for key in keys}
+
+
+def _vacate(file: Any, destination: Destination) -> None:
+    name = destination.name
+    node = Node(file, ReadOptions()).child(name)
+    if node.handle is None:
+        parent = file
+        for key in name.split("/")[:-1]:
+            if key not in parent and destination.format == "anndata":
+                anndata.encode(parent.create_group(key), "dict")
+            parent = parent.require_group(key)
+    elif layouts.recognise(node):
+        parts = [key for key in layouts.parts(node) if node.has(key)]
+        shared = h5py.h5o.get_info(node.handle.id).rc > 1  # another name still needs it whole
+        if name != ROOT and (shared or not node.is_group or len(node.handle) == len(parts)):
+            del file[name]
+            return
+        for key in parts:
+            del node.handle[key]
+        for key in filter(node.has_attribute, _DESCRIBING_ATTRIBUTES):
+            del node.handle.attrs[key]

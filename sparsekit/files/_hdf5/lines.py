@@ -1,0 +1,179 @@
+"""Reading a compressed matrix in pieces that fit a budget.
+
+A *line* is a row of a CSR matrix or a column of a CSC matrix. Either way, a run of lines comes
+back as the arrays of a CSR matrix. Nothing here grows with the file, not even the pointers.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import cycle, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsekit._formats import CSRMatrix
+from sparsekit.files._assemble import Array, as_indices, check_entry_count, index_dtype
+from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._hdf5.stored import StoredSparse
+from sparsekit.files._read_ahead import read_ahead
+from sparsekit.kernels.cpu.pool import get_num_threads
+
+# Longer blocks gain nothing, and no longer stay in the cache between reading and multiplying.
+_LONGEST_BLOCK = 1 << 20
+# What a block costs for each entry besides its two buffers: a converted copy of its values and
+# indices, and the temporaries of a selection. A line costs about as much as an entry.
+_WORKING_BYTES = 40
+# Reading this many unwanted entries is quicker than making another request.
+_SKIPPABLE = 1 << 13
+_QUEUED_STEPS = 4  # enough that no thread waits for work, and few enough that Ctrl-C is prompt
+
+
+class Block(NamedTuple):
+    """Lines `start` to `stop`. The pointers count from 0; the indices have not been checked."""
+
+    start: int
+    stop: int
+    values: Array
+    indices: Array
+    pointers: Array
+
+
+class Lines:
+    def __init__(self, stored: StoredSparse, label: str, budget: int) -> None:
+        assert stored.pointers is not None
+        self._values, self._indices, self._pointers = stored.values, stored.minors, stored.pointers
+        self.label, self.dtype, self.entries = label, stored.values.dtype, stored.values.size
+        self.count, self.width = stored.info.shape[:: -1 if stored.by_columns else 1]
+        for column in stored.columns:
+            column.check()
+
+        # For each of two blocks, each thread that inflates holds a chunk before and after.
+        self._chunk_bytes = max(column.chunk_bytes for column in stored.columns)
+        decoding = min(budget // 2, 4 * self._chunk_bytes * get_num_threads())
+        entry_bytes = 2 * (self.dtype.itemsize + self._indices.dtype.itemsize) + _WORKING_BYTES
+        self.capacity = max(1, (budget - decoding) // entry_bytes)
+        """How many entries and lines may be in memory at once."""
+        self._block_size = min(self.capacity, _LONGEST_BLOCK)
+        self._edges, self._longest = self._plan()
+        require_memory(self._longest * entry_bytes, "the longest row or column")
+
+    def for_each(self, use: Callable[[Block], None]) -> None:
+        """Call `use` on every block, in order and one at a time.
+
+        Two threads take turns: while one uses the block that it has read, which is still in its
+        own core's cache, the other reads the next.
+        """
+
+        def step(span: tuple[int, int], buffers: list[Array], before: Future[None] | None) -> None:
+            block = self._read_block(span, buffers)
+            if before is not None:
+                before.result()
+            use(block)
+
+        new_thread = partial(ThreadPoolExecutor, 1, thread_name_prefix="sparsekit-read")
+        with new_thread() as one, new_thread() as other:
+            turns = cycle([(thread, self._new_buffers()) for thread in (one, other)])
+            steps: deque[Future[None]] = deque()
+            for span, (thread, buffers) in zip(pairwise(self._edges), turns, strict=False):
+                steps.append(thread.submit(step, span, buffers, steps[-1] if steps else None))
+                if len(steps) > _QUEUED_STEPS:
+                    steps.popleft().result()
+            for remaining in steps:
+                remaining.result()
+
+    def matrix(self, block: Block) -> Any:
+        """`block` as a validated matrix on the same arrays."""
+        with reading(self.label):
+            arrays = block.values, block.indices, block.pointers
+            return CSRMatrix(arrays, shape=(block.stop - block.start, self.width))
+
+    def matrices(self) -> Generator[tuple[int, Any], None, None]:
+        """The first line and the matrix of each block, which lasts until the next is asked for."""
+        buffers = cycle([self._new_buffers(), self._new_buffers()])
+        with closing(read_ahead(map(self._read_block, pairwise(self._edges), buffers))) as blocks:
+            for block in blocks:
+                yield block.start, self.matrix(block)
+
+    def take(self, wanted: Array) -> Any:
+        """The lines at the increasing positions `wanted`, reading little else."""
+        starts, lengths = np.empty((2, len(wanted)), np.int64)
+        groups = [np.s_[a:b] for a, b in pairwise(np.searchsorted(wanted, self._edges)) if a < b]
+        for group in groups:
+            lines = wanted[group] - wanted[group.start]
+            ends = self._read_pointers(wanted[group.start], wanted[group.stop - 1] + 1)
+            starts[group], lengths[group] = ends[lines], ends[lines + 1] - ends[lines]
+
+        total = int(lengths.sum())
+        dtype = index_dtype(len(wanted), self.width, total)
+        require_memory(total * (self.dtype.itemsize + dtype.itemsize), "the selection", "take less")
+        pointers = np.concatenate([[0], np.cumsum(lengths)]).astype(dtype)
+        values, indices = np.empty(total, self.dtype), np.empty(total, dtype)
+        skippable = max(_SKIPPABLE, self._chunk_bytes // self.dtype.itemsize)
+        for group in groups:
+            gaps = starts[group][1:] - (starts[group] + lengths[group])[:-1]
+            cuts = [group.start, *(group.start + 1 + np.flatnonzero(gaps > skippable)), group.stop]
+            for a, b in pairwise(cuts):
+                target = np.s_[pointers[a] : pointers[b]]
+                values[target], indices[target] = self._gather(starts[a:b], lengths[a:b], dtype)
+        return self.matrix(Block(0, len(wanted), values, indices, pointers))
+
+    def _gather(self, starts: Array, lengths: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+        """The entries of some nearby lines, by one read that spans them."""
+        first, last, total = int(starts[0]), int(starts[-1] + lengths[-1]), int(lengths.sum())
+        with reading(self.label):
+            values = self._values.read(first, last)
+            indices = as_indices("indices", self._indices.read(first, last), dtype)
+        if total == last - first:
+            return values, indices
+        positions = np.repeat(starts - first - (np.cumsum(lengths) - lengths), lengths)
+        positions += np.arange(total)
+        return values[positions], indices[positions]
+
+    def _new_buffers(self) -> list[Array]:
+        return [np.empty(self._longest, column.dtype) for column in (self._values, self._indices)]
+
+    def _read_block(self, span: tuple[int, int], buffers: list[Array]) -> Block:
+        wide = self._indices.dtype.itemsize == 8
+        dtype = np.dtype(np.int64) if wide else index_dtype(self.width, self._longest)
+        pointers = self._read_pointers(*span)
+        first, last = int(pointers[0]), int(pointers[-1])
+        with reading(self.label):
+            values = self._values.read(first, last, buffers[0])
+            indices = as_indices("indices", self._indices.read(first, last, buffers[1]), dtype)
+        return Block(*span, values, indices, (pointers - first).astype(dtype, copy=False))
+
+    def _read_pointers(self, start: int, stop: int) -> Array:
+        with reading(self.label):
+            return as_indices("indptr", self._pointers.read(start, stop + 1), np.dtype(np.int64))
+
+    def _plan(self) -> tuple[list[int], int]:
+        """Check every pointer. Return the first line of each block, and the most entries in one."""
+        edges, longest = [0], 0
+        pointers = self._read_pointers(0, 0)
+        if pointers[0] != 0:
+            raise ValueError(f"the pointers start at {pointers[0]}; expected 0")
+        for start in range(0, self.count, self._block_size):
+            pointers = self._read_pointers(start, min(start + self._block_size, self.count))
+            if (falls := pointers[1:] < pointers[:-1]).any():
+                at = start + int(falls.argmax()) + 1
+                raise ValueError(f"the pointers fall at position {at}; expected them never to")
+            if pointers[-1] > self.entries:
+                break
+            for a, b in pairwise(cuts_within(pointers, self._block_size)):
+                edges.append(start + b)
+                longest = max(longest, int(pointers[b] - pointers[a]))
+        check_entry_count(int(pointers[-1]), self.entries)
+        return edges, longest
+
+
+def cuts_within(pointers: Array, size: int) -> list[int]:
+    """Cut lines into runs of at most `size` entries and lines, or of a single longer line."""
+    cost = pointers + np.arange(len(pointers))
+    cuts = [0]
+    while cuts[-1] < len(cost) - 1:
+        reach = int(np.searchsorted(cost, cost[cuts[-1]] + size, side="right")) - 1
+        cuts.append(max(reach, cuts[-1] + 1))
+    return cuts

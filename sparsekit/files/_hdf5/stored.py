@@ -1,0 +1,129 @@
+"""A matrix in an HDF5 file, once its convention has been translated."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsekit.files._assemble import Array, compressed, coordinates
+from sparsekit.files._container import MatrixInfo
+from sparsekit.files._errors import require_memory
+from sparsekit.files._hdf5.columns import AnyColumn, Column, check_filters, read_whole
+
+
+@dataclass(frozen=True)
+class StoredSparse:
+    """Entries in the order of a major axis: rows, or columns if `by_columns`.
+
+    With `pointers` alone this is CSR, CSC or BSR; with `majors` alone, coordinates; and with both,
+    a compressed matrix that lists only its non-empty rows or columns.
+    """
+
+    info: MatrixInfo
+    by_columns: bool
+    values: AnyColumn
+    minors: AnyColumn
+    pointers: Column | None = None
+    majors: Column | None = None
+    blocksize: tuple[int, ...] = ()
+    symmetry: str = "general"
+
+    def __post_init__(self) -> None:
+        block = math.prod(self.blocksize)
+        if self.values.size != self.minors.size * block:
+            raise ValueError(
+                f"there are {self.values.size:,} values and {self.minors.size:,} indices; "
+                f"expected {block} value{'s' * (block > 1)} for each index"
+            )
+        if self.pointers is not None and self.pointers.size != self._lines + 1:
+            raise ValueError(
+                f"there are {self.pointers.size:,} pointers; expected {self._lines + 1:,} for a "
+                f"{self.info.format.upper()} matrix of shape {self.info.shape}"
+            )
+
+    @property
+    def columns(self) -> list[AnyColumn]:
+        columns = (self.values, self.minors, self.pointers, self.majors)
+        return [column for column in columns if column is not None]
+
+    @property
+    def streamable(self) -> bool:
+        return self.info.format in ("csr", "csc") and self.symmetry == "general"
+
+    @property
+    def _lines(self) -> int:
+        if self.majors is not None:
+            return self.majors.size
+        return self.info.shape[self.by_columns] // (*self.blocksize, 1)[0]
+
+    def read(self) -> Any:
+        for column in self.columns:
+            column.check()
+        nbytes = sum(column.size * column.dtype.itemsize for column in self.columns)
+        remedy = "stream it with sparsekit.open" if self.streamable else "use a larger machine"
+        require_memory(nbytes if self.symmetry == "general" else 4 * nbytes, "the matrix", remedy)
+
+        values, minors = _whole(self.values), _whole(self.minors)
+        shape, format = self.info.shape, self.info.format
+        if self.majors is None:
+            assert self.pointers is not None
+            values = values.reshape(len(minors), *self.blocksize)
+            matrix = compressed(format, values, minors, _whole(self.pointers), shape)
+            if self.symmetry == "general":
+                return matrix
+            rows, columns = matrix.tocoo().coords
+            return coordinates(values, rows, columns, shape, self.symmetry).asformat(format)
+
+        majors = _whole(self.majors)
+        if self.pointers is not None:
+            packed_shape = (len(majors), shape[not self.by_columns])
+            packed = compressed("csr", values, minors, _whole(self.pointers), packed_shape)
+            majors = np.repeat(majors, np.diff(packed.indptr))
+        rows, columns = (minors, majors) if self.by_columns else (majors, minors)
+        return coordinates(values, rows, columns, shape, self.symmetry)
+
+
+@dataclass(frozen=True)
+class StoredDense:
+    """A dataset of the matrix's shape, or of the reverse if `by_columns`, or a flat column."""
+
+    info: MatrixInfo
+    source: Any
+    by_columns: bool = False
+    streamable = False
+
+    def read(self) -> Array:
+        shape, dtype = self.info.shape, self.info.dtype
+        require_memory(math.prod(shape) * dtype.itemsize, f"a dense array of shape {shape}")
+        stored_shape = shape[::-1] if self.by_columns else shape
+        if isinstance(self.source, AnyColumn):
+            self.source.check()
+            array = _whole(self.source).reshape(stored_shape)
+        else:
+            check_filters(self.source)
+            array = np.empty(stored_shape, dtype)
+            read_whole(self.source, array)
+        return array.T if self.by_columns else array
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        """Some rows of a vector or a matrix, and nothing else."""
+        (m, *rest), count = self.info.shape, stop - start
+        width = math.prod(rest)
+        if not isinstance(self.source, AnyColumn):
+            check_filters(self.source)
+            flipped = self.by_columns
+            array = np.empty((*rest, count) if flipped else (count, *rest), self.info.dtype)
+            read_whole(self.source, array, np.s_[..., start:stop] if flipped else np.s_[start:stop])
+            return array.T if flipped else array
+        self.source.check()
+        if not (self.by_columns and width > 1):
+            return self.source.read(start * width, stop * width).reshape(count, *rest)
+        return np.stack([self.source.read(j * m + start, j * m + stop) for j in range(width)], 1)
+
+
+Stored = StoredSparse | StoredDense
+
+
+def _whole(column: AnyColumn) -> Array:
+    return column.read(0, column.size)

@@ -1,0 +1,120 @@
+"""Reading a whole matrix, and listing what a file holds."""
+
+import os
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from sparsekit.files._container import MatrixInfo, ReadOptions
+from sparsekit.files._detect import choose, open_container
+from sparsekit.files._errors import reading
+
+if TYPE_CHECKING:
+    import h5py
+
+Source: TypeAlias = "str | os.PathLike[str] | h5py.Group"
+
+
+def load(
+    path: Source,
+    name: str | None = None,
+    *,
+    orientation: Literal["csr", "csc"] | None = None,
+    shape: tuple[int, int] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    follow_external: bool = False,
+) -> Any:
+    """Read a matrix or a vector from a file, which is known by its content.
+
+    Reads Binsparse, AnnData, Cell Ranger, BIOM, MATLAB, plain HDF5 groups and datasets, Matrix
+    Market, ``.npz``, ``.npy`` and tables of numbers in text. Nothing is ever unpickled.
+
+    Parameters
+    ----------
+    path : path or h5py.Group
+    name : str, optional
+        Which matrix or vector to read. Needed only if the file holds several matrices.
+    orientation : {"csr", "csc"}, optional
+        For a square matrix kept as bare ``data``, ``indices`` and ``indptr``, which do not tell.
+    shape : (int, int), optional
+        For such arrays, if the file does not record it.
+    decimal : {".", ","}, optional
+        The decimal mark, for a table in which ``1,234`` could mean several things.
+    header : bool, optional
+        Whether a table starts with a heading, if its first line could be either that or values.
+    follow_external : bool
+        Follow HDF5 links and storage that lead to other files.
+
+    Returns
+    -------
+    CSRMatrix, CSCMatrix, COOMatrix, BSRMatrix or numpy.ndarray
+        The matrix in the format and type in which it is stored, validated.
+
+    Raises
+    ------
+    FileFormatError
+        If the file is damaged, ambiguous or of an unknown kind.
+    ValueError
+        If `name` is wrong, or is needed. The message lists the names.
+    MemoryError
+        If the matrix would not fit. `open` streams it instead.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/system.h5"
+    >>> sk.save(path, sp.eye_array(2, format="csr"))
+    >>> sk.save(path, [3.0, 4.0], "b")
+    >>> sk.load(path) @ sk.load(path, "b")
+    array([3., 4.])
+    """
+    options = ReadOptions(orientation, shape, decimal, follow_external, header)
+    with closing(open_container(path, options)) as container:
+        name = choose(container, name)
+        with reading(container.label_of(name)):
+            return container.read(name)
+
+
+def list_matrices(
+    path: Source,
+    *,
+    dense: bool = False,
+    orientation: Literal["csr", "csc"] | None = None,
+    shape: tuple[int, int] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    follow_external: bool = False,
+) -> dict[str, MatrixInfo]:
+    """Describe the sparse matrices in a file, from their headers.
+
+    Parameters
+    ----------
+    path : path or h5py.Group
+    dense : bool
+        List dense matrices and vectors too.
+    orientation, shape, decimal, header, follow_external
+        As for `load`.
+
+    Returns
+    -------
+    dict of str to MatrixInfo
+        Keyed by the names that `load` and `open` take. A matrix without a name is ``"/"``.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/model.h5"
+    >>> sk.save(path, sp.eye_array(2, format="csr"), "mass")
+    >>> sk.save(path, sp.eye_array(2, format="csc"), "stiffness")
+    >>> {name: info.format for name, info in sk.list_matrices(path).items()}
+    {'mass': 'csr', 'stiffness': 'csc'}
+    """
+    options = ReadOptions(orientation, shape, decimal, follow_external, header)
+    with closing(open_container(path, options)) as container:
+        with reading(container.label):
+            names = [name for name, sparse in container.contents().items() if sparse or dense]
+        infos = {}
+        for name in names:
+            with reading(container.label_of(name)):
+                infos[name] = container.describe(name)
+        return infos

@@ -1,0 +1,1 @@
+"""Matrix Market: SciPy's parser where it can be trusted, and a careful one for the rest."""

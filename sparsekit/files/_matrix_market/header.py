@@ -1,0 +1,119 @@
+"""The banner and the size line."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from sparsekit.files._assemble import as_shape, check_square
+from sparsekit.files._text import decode, excerpt
+
+BANNER = re.compile(rb"(?:^|(?<=\r))[ \t]*%+[ \t]*MatrixMarket(?=\s|\xc2\xa0)", re.I | re.M)
+LONGEST_LINE = 1 << 20
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r(?=[^\n]))")
+_FIELD_DTYPES = {
+    "real": np.float64,
+    "complex": np.complex128,
+    "integer": np.int64,
+    "unsigned-integer": np.uint64,
+    "pattern": np.float64,
+}
+_BANNER_WORDS = {
+    "object": ("matrix", "vector"),
+    "format": ("coordinate", "array"),
+    "field": tuple(_FIELD_DTYPES),
+    "symmetry": ("general", "symmetric", "skew-symmetric", "hermitian"),
+}
+_SYNONYMS = {"double": "real", "skew_symmetric": "skew-symmetric", "unsymmetric": "general"}
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]  # one extent for a vector
+    sparse: bool
+    field: str
+    symmetry: str
+    entries: int
+    lines: int  # up to and including the size line
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_FIELD_DTYPES[self.field])
+
+    @property
+    def index_columns(self) -> int:
+        return len(self.shape) if self.sparse else 0
+
+    @property
+    def value_columns(self) -> int:
+        return {"pattern": 0, "complex": 2}.get(self.field, 1)
+
+
+def read_header(stream: BinaryIO) -> tuple[Header, bytes]:
+    """The header, and the bytes that were read beyond it."""
+    text, position, number = b"", 0, 0
+    banner: list[str] = []
+    while True:
+        match = _LINE.match(text, position)
+        if match is None:
+            text, position = _refill(stream, text[position:], number), 0
+            continue
+        position, number = match.end(), number + 1
+        line = decode(match.group()).strip()
+        if not banner and BANNER.match(match.group()):
+            banner = _parse_banner(line, number)
+        elif banner and line and line[0] not in "%#":
+            return _parse_sizes(banner, line, number), text[position:]
+
+
+def _refill(stream: BinaryIO, unread: bytes, number: int) -> bytes:
+    if len(unread) > LONGEST_LINE:
+        raise ValueError(
+            f"line {number + 1} is over {LONGEST_LINE:,} bytes long; expected a header"
+        )
+    more = stream.read(1 << 16)
+    if not (more or unread):
+        raise ValueError(f"the file ends at line {number}, before its size line; it is truncated")
+    return unread + (more or b"\n")
+
+
+def _parse_banner(line: str, number: int) -> list[str]:
+    words = [_SYNONYMS.get(word, word) for word in line.lstrip("% \t").lower().split()[1:]]
+    if len(words) != len(_BANNER_WORDS):
+        raise ValueError(
+            f"line {number} is {excerpt(line)}; expected a banner such as "
+            "'%%MatrixMarket matrix coordinate real general'"
+        )
+    for word, (role, choices) in zip(words, _BANNER_WORDS.items(), strict=True):
+        if word not in choices:
+            raise ValueError(
+                f"line {number} gives the {role} as {excerpt(word)}; "
+                f"expected one of {', '.join(choices)}"
+            )
+    if words[1:3] == ["array", "pattern"]:
+        raise ValueError(f"line {number} declares a pattern array; expected 'coordinate pattern'")
+    return words
+
+
+def _parse_sizes(banner: list[str], line: str, number: int) -> Header:
+    kind, format, field, symmetry = banner
+    sparse = format == "coordinate"
+    extents = ["rows", "columns"] if kind == "matrix" else ["length"]
+    expected = [*extents, "entries"] if sparse else extents
+    words = line.partition("%")[0].split()
+    if len(words) != len(expected) or not all(word.isdecimal() for word in words):
+        raise ValueError(f"line {number} is {excerpt(line)}; expected '{' '.join(expected)}'")
+    sizes = [int(word) for word in words]
+    shape = as_shape(sizes[: len(extents)], ranks=(1, 2))
+    rows, columns = (*shape, 1)[:2]
+    if symmetry != "general":
+        check_square((rows, columns), symmetry)
+    if sparse:
+        entries = sizes[-1]
+    elif symmetry == "general":
+        entries = rows * columns
+    else:
+        entries = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
+    return Header(shape, sparse, field, symmetry, entries, number)

@@ -1,0 +1,58 @@
+"""Products with a matrix on disk: a thread reads the next block while the kernels use this one."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sparsekit.files._assemble import Array
+from sparsekit.files._errors import require_memory
+from sparsekit.kernels.cpu import scatter
+from sparsekit.kernels.cpu.csr import Csr
+from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels
+from sparsekit.kernels.cpu.pool import get_num_threads
+
+if TYPE_CHECKING:
+    from sparsekit.files._hdf5.lines import Block, Lines
+
+
+def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
+    """`A x`, where the rows of A are the `lines`, or else its columns are."""
+    dtype = np.result_type(lines.dtype, x.dtype, np.float32 if x.dtype.kind == "f" else bool)
+    shape = (lines.width if transposed else lines.count, *x.shape[1:])
+    require_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, f"a product of shape {shape}")
+    x, out = for_kernels(x, dtype), np.zeros(shape, dtype)
+
+    def add_product(block: "Block") -> None:
+        span = np.s_[block.start : block.stop]
+        source, target = (x[span], out) if transposed else (x, out[span])
+        if dtype not in KERNEL_DTYPES:
+            matrix = lines.matrix(block)
+            target += (matrix.T if transposed else matrix) @ source
+            return
+        try:
+            (_scatter if transposed else _gather)(block, source, target)
+        except IndexError:  # the kernels check each index; validation can say which is wrong
+            lines.matrix(block)
+            raise
+
+    lines.for_each(add_product)
+    return out
+
+
+def _gather(block: "Block", x: Array, out: Array) -> None:
+    matrix = Csr((len(out), len(x)), _values(block, x), block.indices, block.pointers)
+    if x.ndim == 1 and get_num_threads() <= 2:
+        matrix.work = 0  # one task, since the other core is reading
+    matrix.multiply(x, out)
+
+
+def _scatter(block: "Block", x: Array, out: Array) -> None:
+    """One task adds straight into `out`: a second would need its own output for each block."""
+    x, out = (array[:, None] if array.ndim == 1 else array for array in (x, out))
+    no_others = np.empty((0, 1, 0), out.dtype)
+    scatter.csc(1, _values(block, x), block.indices, block.pointers, x, out, no_others)
+
+
+def _values(block: "Block", x: Array) -> Array:
+    """The kernels widen floating-point values as they read them; others are converted first."""
+    return block.values if block.values.dtype in KERNEL_DTYPES else block.values.astype(x.dtype)

@@ -1,0 +1,215 @@
+"""Writing a whole matrix."""
+
+import bz2
+import gzip
+import lzma
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import scipy.sparse
+
+from sparsekit._convert import from_scipy
+from sparsekit._validation import check_structure
+from sparsekit.files._assemble import Array, value_dtype
+from sparsekit.files._atomic import replacing
+from sparsekit.files._destination import Compression, Destination, FileFormat
+from sparsekit.files._matrix_market import writer as matrix_market
+from sparsekit.files._streaming import StreamedMatrix
+from sparsekit.files._tables import write_table
+
+_ENTRIES_AT_ONCE = 1 << 20
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+def save(
+    path: str | os.PathLike[str],
+    A: Any,
+    name: str | None = None,
+    *,
+    format: FileFormat | None = None,
+    compression: Compression | None = None,
+    checksum: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write a matrix or a vector to a file, or add it to an HDF5 file.
+
+    The file changes all at once or not at all: a save that fails, or is killed, leaves the earlier
+    file whole. To that end, adding to a file copies it first.
+
+    Parameters
+    ----------
+    path : path
+    A : sparse matrix or array_like
+        Any SciPy sparse matrix, or a dense array of one or two dimensions. In HDF5, entries are
+        sorted and duplicates are summed; `A` itself is never changed.
+    name : str, optional
+        The place in an HDF5 file. By default the root, or ``"X"`` for AnnData.
+    format : {"binsparse", "anndata", "matrix-market", "npz", "npy", "text"}, optional
+        By default from the suffix: ``.h5ad``, ``.mtx``, ``.npz``, ``.npy``, ``.txt`` or ``.csv``,
+        and otherwise Binsparse. Text whose name ends in ``.gz``, ``.bz2`` or ``.xz`` is compressed.
+    compression : {"gzip", "lzf"}, optional
+        For HDF5. A ``.npz`` file takes ``"gzip"``.
+    checksum : bool
+        For HDF5: let every later read detect a changed byte in the entries.
+    metadata : mapping, optional
+        For HDF5: anything that JSON can hold. `list_matrices` gives it back.
+    overwrite : bool
+        Replace a matrix of the same name. The rest of an HDF5 file is kept either way.
+
+    Raises
+    ------
+    FileExistsError
+        If a matrix would be replaced without `overwrite`.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/model.h5"
+    >>> sk.save(path, sp.eye_array(4, format="csr"), "K", compression="gzip", checksum=True)
+    >>> sk.save(path, 2 * sp.eye_array(4, format="csr"), "K", overwrite=True)
+    >>> sk.load(path).diagonal()
+    array([2., 2., 2., 2.])
+    """
+    destination = Destination.checked(
+        path,
+        name,
+        format=format,
+        compression=compression,
+        checksum=checksum,
+        metadata=metadata,
+        overwrite=overwrite,
+    )
+    write(destination, A)
+
+
+def write(destination: Destination, A: Any) -> None:
+    if scipy.sparse.issparse(A):
+        _write_sparse(destination, as_sparse("A", A))
+    else:
+        _write_dense(destination, as_dense("A", A))
+
+
+def check_room(destination: Destination) -> None:
+    """Raise what `write` would raise about an existing file, before a long computation."""
+    if destination.keeps_earlier_file():
+        from sparsekit.files._hdf5.editing import check_vacant
+
+        check_vacant(destination)
+
+
+def storable_dtype(argument: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise TypeError(
+            f"{argument} has type {dtype}; expected booleans, integers, or floating-point numbers "
+            "of at most double precision"
+        )
+    return value_dtype(dtype)
+
+
+def as_sparse(argument: str, matrix: Any) -> Any:
+    """A new, validated object on the same arrays, so without any flag that an edit made stale."""
+    if matrix.ndim != 2:
+        raise ValueError(f"{argument} has shape {matrix.shape}; expected two dimensions")
+    storable_dtype(argument, matrix.dtype)
+    if matrix.format not in ("csr", "csc", "bsr", "coo"):
+        return from_scipy(matrix)
+    check_structure(matrix)
+    if matrix.format == "coo":
+        return scipy.sparse.coo_array((matrix.data, matrix.coords), shape=matrix.shape)
+    arrays = matrix.data, matrix.indices, matrix.indptr
+    return getattr(scipy.sparse, f"{matrix.format}_array")(arrays, shape=matrix.shape)
+
+
+def as_dense(argument: str, given: Any) -> Array:
+    if isinstance(given, StreamedMatrix):
+        raise TypeError(
+            f"{argument} is a matrix on disk; pass its row_blocks() to sparsekit.writer, or run "
+            "'sparsekit convert'"
+        )
+    if np.ma.is_masked(given):
+        raise ValueError(
+            f"{argument} has masked entries, which a file cannot mark; fill them first"
+        )
+    array = np.asarray(given)
+    if array.ndim not in (1, 2):
+        raise TypeError(
+            f"{argument} is {type(given).__name__} of shape {array.shape}; expected a sparse "
+            "matrix, or an array of one or two dimensions"
+        )
+    return array.astype(storable_dtype(argument, array.dtype), copy=False)
+
+
+def canonical(matrix: Any) -> Any:
+    """`matrix`, or else a copy of it that is sorted and has no duplicates."""
+    if matrix.format == "coo" and matrix.shape[0] <= 8 * matrix.nnz:
+        return matrix.tocsr().tocoo(copy=False)  # a counting sort, unless rows are too many for it
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+@contextmanager
+def whole_file(destination: Destination) -> Iterator[BinaryIO]:
+    """Yield the stream of a file that holds one matrix, and then publish it."""
+    with replacing(destination.path) as draft, ExitStack() as stack:
+        destination.keeps_earlier_file()
+        stream: Any = stack.enter_context(draft.open("wb"))
+        match destination.path.suffix.lower():
+            case ".gz":  # named, or the header would record the draft's name
+                stream = gzip.GzipFile(destination.path.name, "wb", 6, stream, mtime=0)
+            case ".bz2":
+                stream = bz2.BZ2File(stream, "wb")
+            case ".xz":
+                stream = lzma.LZMAFile(stream, "wb")  # noqa: SIM115 (entered below)
+        yield stack.enter_context(stream)
+
+
+def _write_sparse(destination: Destination, matrix: Any) -> None:
+    if destination.is_hdf5:
+        from sparsekit.files._hdf5.writer import write_sparse
+
+        if destination.format == "anndata" and matrix.format not in ("csr", "csc"):
+            matrix = matrix.tocsr()
+        write_sparse(destination, canonical(matrix))
+    elif destination.format == "npz":
+        with whole_file(destination) as file:
+            scipy.sparse.save_npz(file, matrix, compressed=destination.compression is not None)
+    elif destination.format == "matrix-market":
+        entries = (canonical(matrix) if matrix.dtype.kind in "biu" else matrix).tocoo(copy=False)
+        with whole_file(destination) as file:
+            blocks = _blocks(entries)
+            matrix_market.write_coordinate(file, entries.shape, entries.dtype, entries.nnz, blocks)
+    else:
+        raise ValueError(
+            f"A is sparse and a {destination.format} file is dense; write .h5, .mtx or .npz, or "
+            "save A.toarray()"
+        )
+
+
+def _blocks(entries: Any) -> Iterator[Any]:
+    for start in range(0, entries.nnz, _ENTRIES_AT_ONCE):
+        part = np.s_[start : start + _ENTRIES_AT_ONCE]
+        coords = entries.row[part], entries.col[part]
+        yield scipy.sparse.coo_array((entries.data[part], coords), shape=entries.shape)
+
+
+def _write_dense(destination: Destination, array: Array) -> None:
+    if destination.is_hdf5:
+        from sparsekit.files._hdf5.writer import write_dense
+
+        write_dense(destination, array)
+        return
+    with whole_file(destination) as file:
+        if destination.format == "matrix-market":
+            matrix_market.write_array(file, array)
+        elif destination.format == "text":
+            write_table(file, array, _SEPARATORS.get(destination.text_suffix, " "))
+        elif destination.format == "npy":
+            np.save(file, array)
+        else:
+            (np.savez_compressed if destination.compression else np.savez)(file, array)

@@ -1,0 +1,289 @@
+"""A matrix that stays on disk."""
+
+import operator
+from collections.abc import Generator
+from contextlib import closing
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import ArrayLike
+
+from sparsekit._convert import from_scipy
+from sparsekit.files._assemble import Array
+from sparsekit.files._container import Container, ReadOptions
+from sparsekit.files._detect import choose, open_container
+from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._load import Source
+from sparsekit.files._products import multiply
+
+if TYPE_CHECKING:
+    from sparsekit.files._hdf5.lines import Lines
+
+DEFAULT_MAX_MEMORY = 256
+
+
+class StreamedMatrix:
+    """A CSR or CSC matrix in an HDF5 file, read in blocks whenever it is used. See `open`.
+
+    It is a linear operator to `solve` and to SciPy. Indexing by ``F[rows]``, ``F[:, columns]`` or
+    a slice on one axis and anything on the other returns a `CSRMatrix`; an integer keeps its axis.
+
+    Attributes
+    ----------
+    shape : (int, int)
+    dtype : numpy.dtype
+    nnz : int
+    format : {"csr", "csc"}
+        Selecting along this axis reads only what is asked for; along the other, the whole file.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/A.h5"
+    >>> sk.save(path, sp.csr_array([[1, 0, 2], [0, 3, 0]]))
+    >>> with sk.open(path) as F:
+    ...     F[[1, 0]].toarray()
+    array([[0, 3, 0],
+           [1, 0, 2]])
+    """
+
+    ndim = 2
+    __array_ufunc__ = None  # so that `x @ F` comes to `__rmatmul__`
+
+    def __init__(self, file: "_OpenFile", format: str) -> None:
+        self._file, self.format = file, format
+        lines = file.lines
+        self.shape = (lines.count, lines.width) if format == "csr" else (lines.width, lines.count)
+        self.dtype, self.nnz = lines.dtype, lines.entries
+
+    def __repr__(self) -> str:
+        return (
+            f"<StreamedMatrix {self.shape[0]} x {self.shape[1]}, {self.nnz} {self.dtype} entries, "
+            f"{self.format.upper()}>"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the file, for the transpose too."""
+        self._file.close()
+
+    @property
+    def T(self) -> "StreamedMatrix":
+        """The transpose, on the same file."""
+        return StreamedMatrix(self._file, "csc" if self.format == "csr" else "csr")
+
+    def __matmul__(self, x: ArrayLike) -> Array:
+        """The product with a dense vector or matrix, in one pass over the file."""
+        x = np.asarray(x)
+        if x.dtype.kind not in "biufc":
+            raise TypeError(f"x has type {x.dtype}; expected a dense array of numbers")
+        if x.ndim not in (1, 2) or len(x) != self.shape[1]:
+            raise ValueError(
+                f"x has shape {x.shape}; expected {self.shape[1]} rows for a matrix of shape "
+                f"{self.shape}"
+            )
+        return multiply(self._file.lines, x, transposed=self.format == "csc")
+
+    matvec = matmat = __matmul__
+
+    def __rmatmul__(self, x: ArrayLike) -> Array:
+        return (self.T @ np.asarray(x).T).T
+
+    def rmatvec(self, x: ArrayLike) -> Array:
+        """The product of the conjugate transpose with `x`."""
+        return (self.T @ np.conj(x)).conj() if self.dtype.kind == "c" else self.T @ x
+
+    rmatmat = rmatvec
+
+    def diagonal(self) -> Array:
+        """The main diagonal, in one pass over the file."""
+        diagonal = np.zeros(min(self.shape), self.dtype)
+        with closing(self._file.lines.matrices()) as blocks:
+            for start, block in blocks:
+                if start >= len(diagonal):
+                    break
+                part = block.diagonal(start)
+                diagonal[start : start + len(part)] = part
+        return diagonal
+
+    def row_blocks(self) -> Generator[tuple[slice, Any], None, None]:
+        """Yield ``(rows, F[rows])`` for consecutive slices that cover the matrix.
+
+        A CSR file is read once. A CSC file is read once for each block, so give it a large budget.
+        """
+        if self.format == "csr":
+            with closing(self._file.lines.matrices()) as blocks:
+                for start, block in blocks:
+                    yield slice(start, start + block.shape[0]), block.copy()
+                    self._file.check_open()
+            return
+        for start, stop in pairwise(self._row_cuts()):
+            yield slice(start, stop), self[start:stop]
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = self._axes(key)
+        if _is_everything(rows) and not _is_everything(columns):
+            return self.T[columns].T.tocsr()
+        columns = (
+            columns if _is_everything(columns) else _positions(columns, self.shape[1], "column")
+        )
+        rows = _positions(rows, self.shape[0], "row")
+        increasing = bool((rows[1:] > rows[:-1]).all())
+        wanted, order = (rows, None) if increasing else np.unique(rows, return_inverse=True)
+        selection = self._file.lines.take(wanted) if self.format == "csr" else self._scan(wanted)
+        selection = selection if order is None else selection[order]
+        return selection if _is_everything(columns) else selection[:, columns]
+
+    @staticmethod
+    def _axes(key: Any) -> tuple[Any, Any]:
+        if not isinstance(key, tuple):
+            return key, slice(None)
+        if len(key) != 2 or not any(isinstance(axis, slice) for axis in key):
+            raise IndexError(
+                "expected F[rows], or F[rows, columns] with a slice on one axis; "
+                "for two lists, write F[rows][:, columns]"
+            )
+        return key[0], key[1]
+
+    def _scan(self, wanted: Array) -> Any:
+        """The increasing rows `wanted` of a CSC file, which has some of each in every block."""
+        pieces = [scipy.sparse.csr_array((0, len(wanted)), dtype=self.dtype)]
+        consecutive = len(wanted) and wanted[-1] - wanted[0] + 1 == len(wanted)
+        selector = slice(wanted[0], wanted[-1] + 1) if consecutive else wanted
+        with closing(self._file.lines.matrices()) as blocks:
+            pieces += [block[:, selector] for _, block in blocks]
+        stacked = scipy.sparse.vstack(pieces, format="csr", dtype=self.dtype)
+        del pieces
+        return from_scipy(stacked.T.tocsr())
+
+    def _row_cuts(self) -> list[int]:
+        from sparsekit.files._hdf5.lines import cuts_within
+
+        lines = self._file.lines
+        require_memory(24 * self.shape[0], "a count of the entries in each row")
+        pointers = np.zeros(self.shape[0] + 1, np.int64)
+        with closing(lines.matrices()) as blocks:
+            for _, block in blocks:
+                np.add.at(pointers[1:], block.indices, 1)
+        # The blocks being scanned need their share of the budget too.
+        return cuts_within(np.cumsum(pointers, out=pointers), max(1, lines.capacity // 2))
+
+
+class _OpenFile:
+    """What a matrix shares with its transpose."""
+
+    def __init__(self, container: Container, lines: "Lines") -> None:
+        self._container, self._lines, self._closed = container, lines, False
+
+    @property
+    def lines(self) -> "Lines":
+        self.check_open()
+        return self._lines
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"{self._lines.label} is closed; use it inside its 'with' block")
+
+    def close(self) -> None:
+        self._closed = True
+        self._container.close()
+
+
+def open(
+    path: Source,
+    name: str | None = None,
+    *,
+    max_memory: float = DEFAULT_MAX_MEMORY,
+    orientation: Literal["csr", "csc"] | None = None,
+    shape: tuple[int, int] | None = None,
+    follow_external: bool = False,
+) -> StreamedMatrix:
+    """Use a CSR or CSC matrix in an HDF5 file without loading it.
+
+    Parameters
+    ----------
+    path : path or h5py.Group
+    name : str, optional
+    max_memory : float
+        The megabytes that streaming may use, besides operands and results.
+    orientation, shape, follow_external
+        As for `load`.
+
+    Returns
+    -------
+    StreamedMatrix
+        Close it, or use it in a ``with`` block.
+
+    Examples
+    --------
+    >>> import tempfile, numpy as np, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/A.h5"
+    >>> sk.save(path, sp.csr_array([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0]]))
+    >>> with sk.open(path, max_memory=64) as F:
+    ...     F @ np.ones(3), F.T @ np.ones(2)
+    (array([3., 3.]), array([1., 3., 2.]))
+    """
+    container = open_container(path, ReadOptions(orientation, shape, None, follow_external))
+    try:
+        return stream(container, choose(container, name), max_memory)
+    except BaseException:
+        container.close()
+        raise
+
+
+def can_stream(container: Container, name: str) -> bool:
+    from sparsekit.files._hdf5.reader import Hdf5File
+
+    with reading(container.label_of(name)):
+        return isinstance(container, Hdf5File) and container.stored(name).streamable
+
+
+def stream(container: Container, name: str, max_memory: float) -> StreamedMatrix:
+    from sparsekit.files._hdf5.lines import Lines
+    from sparsekit.files._hdf5.reader import Hdf5File
+    from sparsekit.files._hdf5.stored import StoredSparse
+
+    if not 0 < max_memory < np.inf:
+        raise ValueError(f"max_memory is {max_memory}; expected a positive number of megabytes")
+    label = container.label_of(name)
+    with reading(label):
+        stored = container.stored(name) if isinstance(container, Hdf5File) else None
+        if not (isinstance(stored, StoredSparse) and stored.streamable):
+            raise ValueError(
+                "only a whole CSR or CSC matrix in HDF5 can be streamed; load this one, or run "
+                "'sparsekit convert FILE NEW.h5 --sparse-format csr'"
+            )
+        lines = Lines(stored, label, int(max_memory * 1e6))
+    return StreamedMatrix(_OpenFile(container, lines), stored.info.format)
+
+
+def _is_everything(key: Any) -> bool:
+    return key is Ellipsis or (isinstance(key, slice) and key == slice(None))
+
+
+def _positions(key: Any, extent: int, axis: str) -> Array:
+    """The positions that a slice, an integer, a list or a mask picks along an axis."""
+    if key is Ellipsis or isinstance(key, slice):
+        picked = range(extent) if key is Ellipsis else range(extent)[key]
+        require_memory(32 * len(picked), "the selection", "take less")
+        return np.arange(picked.start, picked.stop, picked.step)
+    given = np.atleast_1d(key)
+    if given.dtype.kind == "b" and given.shape == (extent,):
+        return np.flatnonzero(given)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise IndexError(
+            f"the {axis}s are {given.dtype} of shape {np.shape(key)}; expected a slice, integers, "
+            f"or a mask of length {extent}"
+        )
+    for extreme in map(operator.index, (given.min(), given.max()) if given.size else ()):
+        if not -extent <= extreme < extent:
+            raise IndexError(f"{axis} {extreme} is out of range for {extent} {axis}s")
+    positions = given.astype(np.int64)
+    return np.where(positions < 0, positions + extent, positions)

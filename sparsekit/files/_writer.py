@@ -1,0 +1,141 @@
+"""Writing a matrix that does not fit in memory, some rows at a time."""
+
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import DTypeLike
+
+from sparsekit.files._assemble import Array
+from sparsekit.files._destination import Compression, Destination
+from sparsekit.files._save import as_dense, as_sparse, canonical, storable_dtype
+
+if TYPE_CHECKING:
+    from sparsekit.files._hdf5.writer import LineSink
+
+
+class RowWriter:
+    """The rows written so far to a file that `writer` has not yet published.
+
+    Examples
+    --------
+    >>> import tempfile, sparsekit as sk
+    >>> with sk.writer(tempfile.mkdtemp() + "/rows.h5", 3, float) as w:
+    ...     w.append([[0, 1, 0], [2, 0, 3]])
+    >>> w.shape, w.nnz
+    ((2, 3), 3)
+    """
+
+    def __init__(self, sink: "LineSink", n_cols: int, dtype: np.dtype[Any]) -> None:
+        self._sink, self._n_cols, self._closed = sink, n_cols, False
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._sink.lines, self._n_cols
+
+    @property
+    def nnz(self) -> int:
+        return self._sink.entries
+
+    def append(self, rows: Any) -> None:
+        """Add rows: a sparse or dense matrix of `n_cols` columns, or one row as a vector.
+
+        Values that the file's type would change are refused, and the writer stays usable.
+        """
+        if self._closed:
+            raise ValueError("the writer is closed; append inside its 'with' block")
+        if scipy.sparse.issparse(rows):
+            rows = as_sparse("rows", rows.reshape(1, -1) if rows.ndim == 1 else rows)
+        else:
+            rows = scipy.sparse.csr_array(np.atleast_2d(as_dense("rows", rows)))
+        if rows.shape[1] != self._n_cols:
+            raise ValueError(f"rows has shape {rows.shape}; expected {self._n_cols} columns")
+        rows = canonical(rows.tocsr())
+        rows.data = _cast_exactly(rows.data, self.dtype)
+        self._sink.append(rows)
+
+
+@contextmanager
+def writer(
+    path: str | os.PathLike[str],
+    n_cols: int,
+    dtype: DTypeLike,
+    name: str | None = None,
+    *,
+    format: Literal["binsparse", "anndata"] | None = None,
+    compression: Compression | None = None,
+    checksum: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> Iterator[RowWriter]:
+    """Stream rows to a CSR matrix in an HDF5 file, which appears only if the block ends well.
+
+    Parameters
+    ----------
+    path : path
+    n_cols : int
+    dtype : dtype
+        The type of the values in the file.
+    name, format, compression, checksum, metadata, overwrite
+        As for `save`.
+
+    Yields
+    ------
+    RowWriter
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse as sp, sparsekit as sk
+    >>> path = tempfile.mkdtemp() + "/tall.h5"
+    >>> with sk.writer(path, 4, "float64") as w:
+    ...     for _ in range(3):
+    ...         w.append(sp.eye_array(4))
+    >>> sk.load(path).shape
+    (12, 4)
+    """
+    from sparsekit.files._hdf5.writer import write_lines
+
+    if not 0 <= (n_cols := operator.index(n_cols)) < 2**63 - 1:
+        raise ValueError(f"n_cols is {n_cols}; expected a number of columns")
+    stored = storable_dtype("dtype", np.dtype(dtype))
+    destination = Destination.checked(
+        path,
+        name,
+        format=format,
+        compression=compression,
+        checksum=checksum,
+        metadata=metadata,
+        overwrite=overwrite,
+    )
+    if not destination.is_hdf5:
+        raise ValueError(
+            f"the format is {destination.format}, which cannot grow; write .h5 or .h5ad, and then "
+            "run 'sparsekit convert'"
+        )
+    with write_lines(destination, "csr", n_cols, stored) as sink:
+        rows = RowWriter(sink, n_cols, stored)
+        try:
+            yield rows
+        finally:
+            rows._closed = True
+
+
+def _cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        cast = (values if dtype.kind == "c" else values.real).astype(dtype)
+        back = (cast if values.dtype.kind == "c" else cast.real).astype(values.dtype)
+    # Either comparison alone is blind to something: to rounding, or to a wrapped sign.
+    changed = ((cast != values) | (back != values)) & ~(np.isnan(back) & np.isnan(values))
+    if changed.any():
+        raise ValueError(
+            f"rows holds {values[changed.argmax()]}, which the file's {dtype} would change; "
+            f"pass rows.astype('{dtype}') to accept that"
+        )
+    return cast

@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse as sp
+
+import sparsekit as sk
+from tests.files.helpers import anndata_file, index_rows, random_matrix
+
+
+def test_the_facts_of_a_small_matrix(run):
+    entries = "1 1 2\n1 1 1\n1 4 0\n3 1 4\n3 3 -12\n"
+    Path("A.mtx").write_text(f"%%MatrixMarket matrix coordinate real general\n3 4 5\n{entries}")
+    expected = {
+        "layout": "matrix-market",
+        "shape": [3, 4],
+        "stored": 5,
+        "nnz": 4,
+        "explicit_zeros": 1,
+        "non_finite": 0,
+        "symmetry": "none",
+        "zero_diagonals": 1,
+        "positive_diagonals": 1,
+        "bandwidth": [2, 3],
+        "longest": 2,
+        "empty": 1,
+        "frobenius_norm": 13.0,
+    }
+    assert run("info A.mtx --json").json.items() >= expected.items()
+    assert "bandwidth       2 below, 3 above\n" in run("info A.mtx").out
+
+
+@pytest.mark.parametrize(
+    ("array", "symmetry"),
+    [
+        ([[1, 2], [2, 1]], "symmetric"),
+        ([[1, 2j], [-2j, 1]], "hermitian"),
+        ([[0, 2], [-2, 0]], "skew-symmetric"),
+        ([[1, 2], [3, 1]], "pattern"),
+        ([[1, 2], [0, np.nan]], "none"),
+        (np.zeros((0, 0)), "symmetric"),
+    ],
+)
+def test_symmetry_is_found_from_the_entries(run, array, symmetry):
+    sp.save_npz("A.npz", sp.csr_array(np.array(array)))
+    assert run("info A.npz --json").json["symmetry"] == symmetry
+
+
+def test_collection_matrices_match_their_index(run, data_dir):
+    for row in index_rows(data_dir / "matrices"):
+        report = run("info --json", data_dir / "matrices" / f"{row['name']}.mtx.gz").json
+        ours = [report[key] for key in ("nnz", "explicit_zeros", "longest", "empty")]
+        assert ours == [
+            int(row[key]) for key in ("nnz", "explicit_zeros", "max_row_nnz", "empty_rows")
+        ]
+        assert report["frobenius_norm"] == pytest.approx(float(row["frobenius"]), rel=1e-10)
+        assert row["symmetry"] in ("general", report["symmetry"])
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_a_streamed_survey(run, rng, format):
+    matrix = sp.triu(random_matrix(rng, (90, 70)), -5, format=format)
+    anndata_file("A.h5ad", matrix)
+    report, array = run("info A.h5ad --json --max-memory 0.01").json, matrix.toarray()
+    lengths = np.count_nonzero(array, axis=int(format == "csr"))
+    assert report["bandwidth"] == list(scipy.linalg.bandwidth(array))
+    assert (report["longest"], report["empty"]) == (lengths.max(), (lengths == 0).sum())
+    assert report["positive_diagonals"] == (array.diagonal() > 0).sum()
+    assert report["frobenius_norm"] == pytest.approx(np.linalg.norm(array), rel=1e-13)
+
+
+def test_a_huge_shape_needs_no_memory(run):
+    n = 10**14
+    Path("A.mtx").write_text(
+        f"%%MatrixMarket matrix coordinate real symmetric\n{n} {n} 1\n{n} 1 2\n"
+    )
+    report = run("info A.mtx --json").json
+    assert (report["symmetry"], report["empty"]) == ("symmetric", n - 2)
+
+
+def test_several_matrices_are_listed(run):
+    for name, item in {"K": sp.eye_array(2), "M": sp.eye_array(3), "b": [1, 2]}.items():
+        sk.save("f.h5", item, name, metadata={"role": name})
+    assert [item["name"] for item in run("info f.h5 --json").json["matrices"]] == ["K", "M", "b"]
+    assert "Pass --name" in run("info f.h5").out
+    assert '{"role": "M"}' in run("info f.h5 --name M").out
+    run("info f.h5 --plot f.png").assert_refused("choose one by name: 'K', 'M'")
+
+
+@pytest.mark.parametrize("options", ["", "--max-memory 1"])
+def test_the_plot_shows_the_pattern_the_right_way_up(run, options):
+    array = np.zeros((8, 8))
+    array[:2, 6:] = 1
+    sk.save("A.h5", sp.csc_array(array))
+    assert run(f"info A.h5 --plot A.png {options}").status == 0
+    image = matplotlib.image.imread("A.png")
+    rows, columns = np.nonzero(image[..., 2] - image[..., 0] > 0.2)
+    assert rows.max() < image.shape[0] / 2
+    assert columns.min() > image.shape[1] / 2
+    run("info A.h5 --plot A.h5").assert_refused("expected a name ending in .png")

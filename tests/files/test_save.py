@@ -1,0 +1,234 @@
+import json
+from pathlib import Path
+
+import anndata
+import binsparse
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+from binsparse.conversions.scipy import to_scipy
+
+import sparsekit as sk
+from tests.files.helpers import assert_same, random_matrix, random_values
+
+DTYPES = ["?", "i1", "i8", "u8", "f4", "f8", "c8", "c16"]
+FORMATS = ["csr", "csc", "coo", "bsr"]
+SPECIALS = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 5e-324, 1.7976931348623157e308, 0.1])
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".npz"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_round_trip_keeps_format_type_and_bits(tmp_path, rng, suffix, format):
+    for dtype in DTYPES:
+        matrix = random_matrix(rng, (12, 18), dtype)
+        matrix = (
+            matrix.tobsr((2, 3)).sorted_indices() if format == "bsr" else matrix.asformat(format)
+        )
+        sk.save(tmp_path / f"A{suffix}", matrix, overwrite=True)
+        loaded = sk.load(tmp_path / f"A{suffix}")
+        assert_same(loaded, matrix)
+        assert (loaded.format, loaded.data.shape) == (format, matrix.data.shape)
+        assert loaded.data.tobytes() == matrix.data.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("A.h5", {"compression": "gzip", "checksum": True}),
+        ("A.h5", {"compression": "lzf"}),
+        ("A.h5ad", {"compression": "gzip"}),
+        ("A.npz", {"compression": "gzip"}),
+        ("A.mtx", {}),
+        ("A.mtx.gz", {}),
+        ("A.mtx.bz2", {}),
+        ("A.mtx.xz", {}),
+    ],
+)
+def test_special_values_and_empty_shapes(tmp_path, name, options):
+    matrix = sp.csr_array((SPECIALS, np.arange(8), [0, 8, 8]))
+    sk.save(tmp_path / name, matrix, **options)
+    assert sk.load(tmp_path / name).data.tobytes() == SPECIALS.tobytes()
+    for shape in ((0, 0), (0, 3), (3, 0), (2, 2)):
+        (tmp_path / name).unlink()
+        sk.save(tmp_path / name, sp.csr_array(shape), **options)
+        assert_same(sk.load(tmp_path / name), np.zeros(shape))
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_the_binsparse_package_reads_our_files(tmp_path, rng, format):
+    for dtype in DTYPES:
+        matrix = random_matrix(rng, dtype=dtype, format=format)
+        options = {"compression": "gzip", "metadata": {"é": 1}, "overwrite": True}
+        sk.save(tmp_path / "A.h5", matrix, **options)
+        assert_same(to_scipy(binsparse.load_binsparse(tmp_path / "A.h5")), matrix)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_anndata_reads_our_files(tmp_path, rng, format):
+    X, layer = random_matrix(rng, format=format), random_matrix(rng, dtype="i4")
+    path, embedding = tmp_path / "A.h5ad", rng.normal(size=(23, 2))
+    sk.save(path, X, metadata={"step": 1})
+    sk.save(path, layer, "layers/counts")
+    sk.save(path, embedding, "obsm/pca")
+    read = anndata.read_h5ad(path)
+    assert_same(read.X, X)
+    assert_same(read.layers["counts"], layer)
+    assert_same(read.obsm["pca"], embedding)
+    backed = anndata.read_h5ad(path, backed="r")
+    assert_same(backed.X[2:9], X.tocsr()[2:9])
+    backed.file.close()
+
+
+def test_an_anndata_file_stays_readable_whatever_is_added(tmp_path, rng):
+    path, X = tmp_path / "cells.h5", random_matrix(rng)
+    cells = anndata.AnnData(X, obs={"age": np.arange(23)})
+    cells.write_h5ad(path)
+    sk.save(path, 2 * X, overwrite=True)
+    with pytest.raises(ValueError, match=r"shape is \(17, 23\) and the file's 'obs' has 23 rows"):
+        sk.save(path, X.T, "layers/turned")
+    with pytest.raises(ValueError, match="such as 'layers/counts'"):
+        sk.save(path, X, "turned")
+    with pytest.raises(ValueError, match="such as 'layers/counts'"):
+        sk.save(path, X, "layers/raw/counts")
+    for name in ("layers/v", "obsp/v"):
+        with pytest.raises(ValueError, match="expected a matrix"):
+            sk.save(path, np.ones(23), name)
+    with pytest.raises(ValueError, match="is an AnnData file"):
+        sk.save(path, X, "K", format="binsparse")
+    read = anndata.read_h5ad(path)
+    assert_same(read.X, 2 * X)
+    assert read.obs.equals(cells.obs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_scipy_reads_our_matrix_market_exactly(tmp_path, rng, dtype):
+    matrix = random_matrix(rng, dtype=dtype)
+    for given in (matrix, matrix.toarray()):
+        sk.save(tmp_path / "A.mtx", given, overwrite=True)
+        for read in (
+            scipy.io.mmread(tmp_path / "A.mtx", spmatrix=False),
+            sk.load(tmp_path / "A.mtx"),
+        ):
+            assert sp.coo_array(read).toarray().tolist() == matrix.toarray().tolist()
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.npy", "x.npz", "x.txt", "x.csv", "x.tsv.gz"])
+@pytest.mark.parametrize("shape", [(6,), (3, 2)])
+def test_dense_round_trip(tmp_path, rng, name, shape):
+    for dtype in (float, complex):
+        array = np.asfortranarray(random_values(rng, 6, dtype).reshape(shape))
+        sk.save(tmp_path / name, array, overwrite=True)
+        assert_same(sk.load(tmp_path / name), array)
+
+
+def test_whole_numbers_in_our_csv_are_not_ambiguous(tmp_path):
+    for array in ([[1, 5], [2, 25]], [[1.0, 5.0], [2.0, 250.0]]):
+        sk.save(tmp_path / "x.csv", array, overwrite=True)
+        assert sk.load(tmp_path / "x.csv").tolist() == array
+
+
+@pytest.mark.parametrize("format", ["csr", "coo"])
+def test_entries_are_sorted_and_summed_in_a_copy(path, format):
+    matrix = sp.csr_array(([1.0, 2.0, 4.0, 0.0], [2, 0, 2, 1], [0, 4]), shape=(1, 3)).asformat(
+        format
+    )
+    matrix.has_canonical_format = True  # as after an edit of its arrays
+    sk.save(path, matrix)
+    with h5py.File(path) as file:
+        assert (file["indices_1"][:].tolist(), file["values"][:].tolist()) == ([0, 1, 2], [2, 0, 5])
+    assert matrix.data.tolist() == [1, 2, 4, 0]
+
+
+def test_a_huge_shape_with_few_entries(path):
+    sk.save(path, sp.coo_array(([1.0, 2.0], ([10**12, 3], [4, 5])), shape=(10**12 + 1, 6)))
+    loaded = sk.load(path)
+    assert (loaded.row.tolist(), loaded.col.tolist()) == ([3, 10**12], [5, 4])
+
+
+@pytest.mark.parametrize("format", ["binsparse", "anndata"])
+def test_metadata_of_any_size_comes_back(path, format):
+    metadata = {"binsparse": "ünïcode", "mesh": list(range(30_000)), "h": np.float32(0.5)}
+    sk.save(path, sp.eye_array(2), format=format, metadata=metadata)
+    (info,) = sk.list_matrices(path).values()
+    assert (info.layout, info.metadata) == (format, metadata)
+
+
+def test_blocks_are_not_passed_off_as_binsparse(path, rng):
+    sk.save(path, random_matrix(rng, (4, 6)).tobsr((2, 3)))
+    with h5py.File(path) as file:
+        assert list(file.attrs) == ["sparsekit"]
+        descriptor = json.loads(file.attrs["sparsekit"])["sparsekit"]
+    assert (descriptor["version"], descriptor["blocksize"]) == ("1", [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "format"),
+    [
+        ("binsparse-0.1.0.h5", "csr", "csr"),
+        ("binsparse-0.1.0.h5", "csc", "csc"),
+        ("binsparse-0.1.0.h5", "coo", "coo"),
+        ("binsparse-0.1.0.h5", "dense", "dense"),
+        ("blocks-1.h5", "/", "bsr"),
+        ("anndata-0.1.0.h5ad", "X", "csr"),
+    ],
+)
+def test_files_of_every_version_ever_written(file, name, format):
+    """These files are never made again: a change of layout adds a new one."""
+    path = Path(__file__).with_name("versions") / file
+    expected = np.array([[1.5, 0, 0, 0], [0, -2j, 0, 0], [0, 0, 0, 0], [0, 0, 3, 4 + 0.25j]])
+    assert_same(sk.load(path, name), expected)
+    info = sk.list_matrices(path, dense=True)[name]
+    assert (info.format, info.metadata) == (format, {"unit": "ohm"})
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "options", "error", "message"),
+    [
+        ("A.mat", np.eye(2), {}, ValueError, "ends in .mat, which sparsekit does not write"),
+        ("A.h5.gz", np.eye(2), {}, ValueError, "pass compression='gzip'"),
+        ("A.h5", np.eye(2), {"format": "zarr"}, ValueError, "format is 'zarr'"),
+        ("A.h5", np.eye(2), {"compression": 9}, ValueError, "compression is 9"),
+        ("A.h5", np.eye(2), {"metadata": {"f": print}}, TypeError, "cannot be written as JSON"),
+        ("A.mtx", np.eye(2), {"metadata": {"a": 1}}, ValueError, "takes no metadata"),
+        ("A.npz", np.eye(2), {"name": "K"}, ValueError, "takes no name"),
+        ("A.csv", sp.eye_array(2), {}, ValueError, "A is sparse and a text file is dense"),
+        ("A.h5", np.ones((2, 2, 2)), {}, TypeError, "one or two dimensions"),
+        ("A.h5", ["a"], {}, TypeError, "A has type <U1"),
+        ("A.h5", np.ma.masked_equal([1, 2], 2), {}, ValueError, "masked entries"),
+        (
+            "A.h5",
+            sp.csr_array(([1], [5], [0, 1]), shape=(1, 2)),
+            {},
+            ValueError,
+            r"indices\[0\] is 5",
+        ),
+        ("absent/A.h5", np.eye(2), {}, FileNotFoundError, "No such folder"),
+        (".", np.eye(2), {}, ValueError, "is a folder"),
+    ],
+)
+def test_bad_arguments_write_nothing(tmp_path, name, given, options, error, message):
+    with pytest.raises(error, match=message):
+        sk.save(tmp_path / name, given, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_anndata_is_not_written_where_it_could_not_be_read(path):
+    sk.save(path, sp.eye_array(2), "K")
+    with pytest.raises(ValueError, match="holds 'K', which AnnData has no place for"):
+        sk.save(path, sp.eye_array(2), format="anndata")
+
+
+def test_metadata_too_long_for_an_old_root_has_a_remedy(path):
+    h5py.File(path, "w").close()
+    metadata = {"log": "x" * 70_000}
+    with pytest.raises(ValueError, match="save under a new name"):
+        sk.save(path, sp.eye_array(2), metadata=metadata)
+    sk.save(path, sp.eye_array(2), "K", metadata=metadata)
+
+
+def test_a_streamed_matrix_is_pointed_to_the_writer(tmp_path, path):
+    sk.save(path, sp.eye_array(2, format="csr"))
+    with sk.open(path) as F, pytest.raises(TypeError, match="row_blocks"):
+        sk.save(tmp_path / "copy.h5", F)

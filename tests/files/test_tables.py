@@ -1,0 +1,199 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import sparsekit as sk
+from tests.files.helpers import assert_same, random_values
+
+VECTOR = [1.5, -2.0, 300.0]
+COLUMNS = [[1.5, 4.0], [-2.0, 5.25], [300.0, 6.0]]
+
+
+@pytest.fixture
+def load(path):
+    def load(text, encoding="utf-8", **options):
+        path.write_bytes(text.encode(encoding))
+        return sk.load(path, **options).tolist()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5\n-2\n300\n",
+        "\ufeff1.5\r\n\r\n-2\r\n3e2",
+        "1.5\r-2\r3D+02\r",
+        "1.5 -2 300",
+        "1.5, -2, 300",
+        "1,5;-2;300",
+        "[1.5, -2, 300]",
+        "[  1.5  -2.\n 300. ]",
+        "[1.5; -2; 300]",
+        "b\n1.5\n-2\n300\n",
+        "Load case 3\n\nforce (kN)\n1,5\n-2\n300\n",
+        "# from the model\n+1.5 # first\n\N{MINUS SIGN}2\n% halfway\n300\n",
+        '"b"\n"1,5"\n"-2"\n"300"\n',
+        ";b;\n;1,5;\n;;\n;-2;\n;300;\n;;\n",
+        "1.5,\n-2,\n300,\n",
+        "b,note\n1.5,measured\n-2,\n300,case 2\n",
+        ",0\n0,1.5\n1,-2\n2,300\n",
+        '"","x"\n"1",1.5\n"2",-2\n"3",300\n',
+        '"x"\n"1" 1.5\n"2" -2\n"3" 300\n',
+    ],
+)
+def test_a_vector_as_people_save_it(load, text):
+    assert load(text) == VECTOR
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5 4\n-2   5.25\n 300\t6\n",
+        "1.5,4\n-2,5.25\n300,6\n",
+        "a,b\r\n1.5, 4\r\n-2, 5.25\r\n300, 6\r\n",
+        "a;b\n1,5;4\n-2;5,25\n300;6\n",
+        "sep=;\n1.5;4\n-2;5.25\n300;6\n",
+        "1,5\t4\n-2\t5,25\n300\t6\n",
+        "1,5 4\n-2 5,25\n300 6\n",
+        '"1,5",4\n-2,"5,25"\n300,6\n',
+        "[[1.5, 4], [-2, 5.25], [300, 6]]",
+        "[[  1.5   4.  ]\n [ -2.    5.25]\n [300.    6.  ]]",
+    ],
+)
+def test_columns_as_people_save_them(load, text):
+    assert load(text) == COLUMNS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_encodings(load, encoding):
+    assert load("Kräfte\n1.5\n-2\n300\n", encoding) == VECTOR
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1.234,5;2\n3;4", [[1234.5, 2], [3, 4]]),
+        ('"1,234.5"\n2', [1234.5, 2]),
+        ("1,234.5\n2", [1234.5, 2]),
+        ("1\xa0234,5\n2", [1234.5, 2]),
+        ("0,125;1,250", [0.125, 1.25]),
+        ("a,b\n1,5\n2,25", [[1, 5], [2, 25]]),
+        ("b\n1,5\n2,25", [1.5, 2.25]),
+        ("1,-5\n2,25", [[1, -5], [2, 25]]),
+        ("1,2,3", [1, 2, 3]),
+        ("1+2j\n(3-4j)\n5i\n6", [1 + 2j, 3 - 4j, 5j, 6]),
+        ("1 + 2i\n3 - 4i", [1 + 2j, 3 - 4j]),
+        ("inf\n-Infinity", [np.inf, -np.inf]),
+        ("7", [7]),
+        ("0\n1.5\n2", [0, 1.5, 2]),
+        ("[1.5+2.j 3. -4.j]", [1.5 + 2j, 3 - 4j]),
+        ("[3.0, -4j]", [3, -4j]),
+        ("1 234\n2 345", [[1, 234], [2, 345]]),
+        ("1.5,2 # a; b\n3,4", [[1.5, 2], [3, 4]]),
+        ("b\n-----\n1\n2", [1, 2]),
+        ("b,note\n1,-\n2,checked", [1, 2]),
+    ],
+)
+def test_forms_that_settle_themselves(load, text, expected):
+    assert load(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "with_point", "with_comma"),
+    [
+        ("\n1,5\n2,25", [[1, 5], [2, 25]], [1.5, 2.25]),
+        ("b\n1,250;2", [1250, 2], [1.25, 2]),
+        ("Force, kN\n1,5\n2,5", [[1, 5], [2, 5]], [1.5, 2.5]),
+        ("7\n1,250", [7, 1250], [7, 1.25]),
+        ("a;b\n1.250;2.500", [1.25, 2.5], [1250, 2500]),
+    ],
+)
+def test_an_ambiguous_mark_is_an_error_until_the_caller_says(load, text, with_point, with_comma):
+    with pytest.raises(sk.FileFormatError, match=r"line 2.*decimal='\.' or ','"):
+        load(text)
+    assert load(text, decimal=".") == with_point
+    assert load(text, decimal=",") == with_comma
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1.O\n2\n", r"line 1 holds '1.O'"),
+        ("1\n2\nTotal\n", r"line 3 holds 'Total'"),
+        ("#N/A\n1\n2\n", r"line 1 holds '#N/A'"),
+        ("b\nNA\n1\n", r"line 2 holds 'NA'"),
+        ("1;2\n3;\n5;6", r"line 2 has nothing in column 2"),
+        ("1 2\n3 4 5", r"line 1 has nothing in column 3"),
+        ("1,5;2.5", r"line 1 holds '2.5'; expected a decimal comma"),
+        ("only words\n", r"no line starts with a number"),
+        ("b\nabout 1.5\n2\n", r"line 2 is 'about 1.5', which may be a heading or a mistyped row"),
+        ("~1\n2\n", r"line 1 is '~1', which may be"),
+        ("l,5\n2,6.5\n", r"line 1 is 'l,5', which may be"),
+        ("a,b\n1.5,$2.5\n", r"line 2 holds '\$2.5'"),
+        ("", r"the file is empty"),
+        ("b\n<NA>\n1", r"line 2 holds '<NA>'"),
+        ("b\n-\n1", r"line 2 holds '-'"),
+        ("b\nErr:502\n1", r"line 2 holds 'Err:502'"),
+        ("1\n#¡DIV/0!\n2", r"line 2 holds '#¡DIV/0!'"),
+        ("1\n#N/D\n2", r"line 2 holds '#N/D'"),
+        ("A =\n\n 1.0e+03 *\n\n 1.5\n 2.5", r"line 5 has nothing in column 2"),
+        ("1 234,5\n2 345,5", r"line 1.*a blank may lie inside a number"),
+        ("1 250\n2 000", r"line 2.*a blank may lie inside a number"),
+        ("1 +2i\n3 -4i", r"line 1.*a blank may lie inside a number"),
+        ("[1,,3]", r"line 1 has nothing in column 2"),
+        ("1.5;;3", r"line 1 has nothing in column 2"),
+        ("[1, 2,\n3", r"brackets do not match by line 2"),
+        ("[[[1, 2]], [[3, 4]]]", r"line 1 nests 3 lists"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_line(load, text, message):
+    with pytest.raises(sk.FileFormatError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize("rows", [6, 2000])
+def test_what_numpy_and_pandas_write(path, rng, rows):
+    array = random_values(rng, 2 * rows, complex).reshape(rows, 2)
+    np.savetxt(path, array, header="u v")
+    assert_same(sk.load(path), array)
+    for options in ({}, {"sep": ";", "decimal": ","}, {"sep": "\t"}):
+        pd.DataFrame(array.real).to_csv(path, **options)
+        assert_same(sk.load(path), array.real)
+
+
+@pytest.mark.parametrize(("separator", "newline"), [(" ", "\n"), (",", "\r\n"), (";", "\n")])
+def test_a_long_table_is_held_to_the_same_rules(load, separator, newline):
+    text = newline.join(["Kräfte", "", *[f"0.5{separator}{k}" for k in range(5000)], ""])
+    expected = [[0.5, k] for k in range(5000)]
+    assert load(text) == expected
+    assert load(f"{text}1D2{separator}3") == [*expected, [100, 3]]
+    with pytest.raises(sk.FileFormatError, match="line 5003 holds '1_0'"):
+        load(f"{text}1_0{separator}3")
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("at", [0, 1, 4999])
+def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):
+    column = pd.Series(np.arange(5000) + 0.5, name="b")
+    column[at] = np.nan
+    with pytest.raises(sk.FileFormatError, match=f"line {at + 1 + header} has nothing in column 1"):
+        load(column.to_csv(index=False, header=header))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2), (3000, 2)])
+def test_pandas_column_numbers_are_not_taken_for_values(load, rng, shape):
+    array = rng.normal(size=shape)
+    text = pd.DataFrame(array).to_csv(index=False)
+    with pytest.raises(sk.FileFormatError, match=r"line 1.*header=True or False"):
+        load(text)
+    assert load(text, header=True) == array.tolist()
+    assert load(text, header=False)[1:] == array.tolist()
+    with pytest.raises(TypeError, match="header is 0"):
+        load(text, header=0)
+
+
+@pytest.mark.parametrize("rows", [[2, 1, 0], [0, 2]])
+def test_row_numbers_after_a_sort_or_a_filter_are_not_taken_for_values(load, rows):
+    with pytest.raises(sk.FileFormatError, match=r"line \d has the row number '2'"):
+        load(pd.Series(VECTOR)[rows].to_csv())
