@@ -1,0 +1,111 @@
+"""Schwarz bounds: `|(ab|cd)| <= Q[i, j] Q[k, l]` for the functions of the shells i, j, k and l."""
+
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu import integrals
+from sparsekit.kernels.cpu.pool import get_num_threads
+from sparsekit.screening._arguments import real, shell_starts
+from sparsekit.screening._basis import Basis, Evaluator, is_molecule
+
+# A bound is a square root, so libcint's usual cutoff of 1e-26 would zero bounds of 1e-13.
+_NEGLIGIBLE: Final = 1e-60
+# Relative to the largest, so much below zero is taken for rounding.
+_ROUNDING: Final = 1e-12
+
+
+def schwarz_bounds(
+    source: Any, *, omega: float | None = None, shell_sizes: Any = None
+) -> NDArray[np.float64]:
+    """Return the symmetric matrix `Q` for which ``|(ab|cd)| <= Q[i, j] * Q[k, l]``.
+
+    There a, b, c and d are any functions of the shells i, j, k and l.
+
+    Parameters
+    ----------
+    source : pyscf.gto.Mole or array_like
+        A molecule, or the (n, n) matrix of the integrals ``(ab|ab)``, which needs no PySCF.
+    omega : float, optional
+        For a molecule: the operator is ``erf(ω r) / r`` if positive, ``erfc(-ω r) / r`` if
+        negative, and ``1 / r`` if 0. By default it is the molecule's own.
+    shell_sizes : array_like of int, optional
+        For an array: the number of functions in each shell. By default each function is a shell.
+
+    Examples
+    --------
+    >>> from sparsekit import screening
+    >>> screening.schwarz_bounds([[4.0, 0.25], [0.25, 1.0]])
+    array([[2. , 0.5],
+           [0.5, 1. ]])
+    """
+    check_options(source, omega, shell_sizes)
+    if is_molecule(source):
+        return bounds_of(Basis.of(source, omega))
+    diagonal = square(real("source", source), "the integrals (ab|ab)")
+    if diagonal.min() < -_ROUNDING * diagonal.max():
+        raise ValueError(
+            f"source holds {diagonal.min()}; expected the integrals (ab|ab), which are never "
+            "negative. Check that they are in chemists' notation"
+        )
+    diagonal = np.abs(diagonal)
+    if shell_sizes is not None:
+        starts = shell_starts(shell_sizes)
+        if starts[-1] != len(diagonal):
+            raise ValueError(
+                f"shell_sizes add up to {starts[-1]}; expected {len(diagonal)}, the rows of source"
+            )
+        diagonal = by_shell(np.maximum, diagonal, starts)
+    return np.sqrt(diagonal)
+
+
+def check_options(source: Any, omega: Any, shell_sizes: Any) -> None:
+    """Refuse the option that would be ignored for this kind of `source`."""
+    if is_molecule(source) and shell_sizes is not None:
+        raise ValueError("shell_sizes is given, but a molecule has its own; leave it out")
+    if not is_molecule(source) and omega is not None:
+        raise ValueError("omega is given, but an array's operator is already fixed; leave it out")
+
+
+def square(matrix: NDArray[np.float64], what: str) -> NDArray[np.float64]:
+    """A matrix that is symmetric up to rounding, made exactly so."""
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
+        raise ValueError(f"source has shape {matrix.shape}; expected a square matrix of {what}")
+    # Only a gross difference is a mistake: the larger of two bounds is a bound.
+    if np.abs(matrix - matrix.T).max() > 1e-6 * np.abs(matrix).max():
+        raise ValueError(f"source is not symmetric; expected both triangles of {what}")
+    return np.maximum(matrix, matrix.T)
+
+
+def bounds_of(basis: Basis) -> NDArray[np.float64]:
+    """The Schwarz bounds, (shells, shells)."""
+    first, second = np.tril_indices(len(basis.kinds))
+    bounds = np.empty((len(basis.kinds),) * 2)
+    bounds[first, second] = bounds[second, first] = np.sqrt(_diagonal(basis, first, second))
+    return bounds
+
+
+def by_shell(combine: np.ufunc, matrix: NDArray[Any], starts: NDArray[Any]) -> NDArray[np.float64]:
+    """Reduce each block of two shells to one number."""
+    return combine.reduceat(combine.reduceat(matrix, starts[:-1], axis=0), starts[:-1], axis=1)
+
+
+def block_sizes(combine: np.ufunc, dms: NDArray[Any], starts: NDArray[Any]) -> NDArray[np.float64]:
+    """`by_shell` of the largest magnitudes in a stack: a block's or its transpose's, if more."""
+    n = starts[-1]
+    magnitudes = np.abs(dms.astype(np.result_type(dms, np.float64), copy=False)).reshape(-1, n, n)
+    sizes = by_shell(combine, magnitudes.max(0, initial=0), starts)
+    return np.maximum(sizes, sizes.T)
+
+
+def _diagonal(basis: Basis, first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
+    sizes, tasks = np.diff(basis.starts), get_num_threads()
+    shells, largest = np.column_stack([first, second]).astype(np.int32), np.empty(len(first))
+    evaluator = Evaluator(basis, _NEGLIGIBLE, tasks)
+    products = sizes[first] * sizes[second]
+    integrals.diagonal(tasks, evaluator.library, evaluator.scratch, shells, products, largest)
+    if not np.isfinite(largest).all():
+        pair = shells[np.isfinite(largest).argmin()].tolist()
+        raise FloatingPointError(f"libcint gives no finite integrals for the shells {pair}")
+    return largest

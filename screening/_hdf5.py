@@ -1,0 +1,141 @@
+"""A store as an HDF5 file. docs/screening.md specifies the layout."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any, Final, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.files._atomic import replacing
+from sparsekit.files._detect import is_hdf5
+from sparsekit.files._errors import reading
+from sparsekit.kernels.cpu.staircase import Panels
+from sparsekit.screening._arguments import bounds_array
+from sparsekit.screening._basis import Basis
+from sparsekit.screening._jk import empty_panels
+from sparsekit.screening._staircase import Layout, Pairs
+
+FORMAT: Final = "sparsekit-screened-integrals"
+VERSION: Final = 1
+
+_CHUNK: Final = 1 << 15
+_BASIS_ARRAYS: Final = ("centres", "kinds", "exponents", "coefficients")
+
+
+class Header(NamedTuple):
+    """All that decides where each integral lies. See `Layout` for `level` and `ceiling`."""
+
+    basis: Basis
+    bounds: NDArray[np.float64]
+    threshold: float
+    level: float
+    ceiling: float
+
+
+def write(path: str | os.PathLike[str], header: Header, panels: Panels, overwrite: bool) -> None:
+    import h5py
+
+    target, basis = _as_path(path), header.basis
+    arrays = {f"basis/{name}": getattr(basis, name) for name in _BASIS_ARRAYS}
+    arrays |= {"bounds": header.bounds, "doubles": panels.doubles, "singles": panels.singles}
+    # In a dataset, because attributes have no checksum.
+    levels = header.threshold, header.level, header.ceiling
+    arrays["settings"] = np.array([*levels, basis.omega, basis.cartesian])
+    with replacing(target) as draft:
+        if not overwrite and target.exists() and target.stat().st_size:
+            reason = "The file exists; pass overwrite=True to replace all of it"
+            raise FileExistsError(errno.EEXIST, reason, str(target))
+        # Through a Python file, a full disk is an ordinary OSError.
+        with draft.open("rb+") as stream, h5py.File(stream, "w", libver=("v110", "v110")) as file:
+            file.attrs.update(format=FORMAT, version=VERSION)
+            for name, array in arrays.items():
+                chunks = (min(len(array), _CHUNK), *array.shape[1:])
+                checked = {"chunks": chunks, "fletcher32": True} if array.size else {}
+                file.create_dataset(name, data=array, **checked)
+
+
+class Reader:
+    """An open file, of a version that is known."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import h5py
+
+        source = _as_path(path)
+        self._label = str(source)
+        source.open("rb").close()  # for the system's own error, if there is one
+        with reading(self._label):
+            if not is_hdf5(source):
+                raise ValueError("not an HDF5 file; expected one that Store.save wrote")
+            self._file = h5py.File(source, "r")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def header(self) -> Header:
+        file = self._file
+        with reading(self._label):
+            if str(file.attrs.get("format")) != FORMAT:
+                raise ValueError(
+                    "holds no screened integrals; expected a file that Store.save wrote. Matrices "
+                    "are read by sparsekit.load"
+                )
+            if (version := file.attrs["version"]) != VERSION:
+                raise ValueError(
+                    f"has version {version} of the layout; expected {VERSION}. Upgrade sparsekit"
+                )
+            threshold, level, ceiling, omega, cartesian = file["settings"][...].tolist()
+            centres, kinds, exponents, coefficients = (
+                file["basis"][name][...] for name in _BASIS_ARRAYS
+            )
+            basis = Basis(centres, kinds, exponents, coefficients, bool(cartesian), omega)
+            bounds = bounds_array("bounds", file["bounds"][...])
+            if bounds.shape != (len(kinds),) * 2 or not 0 <= threshold <= level <= ceiling:
+                raise ValueError("its bounds or settings do not fit its basis; write it again")
+        return Header(basis, bounds, threshold, level, ceiling)
+
+    def panels(self, pairs: Pairs, saved: Layout, wanted: Layout) -> Panels:
+        """The integrals of `wanted`, which is `saved`, the file's layout, or a part of it."""
+        panels = empty_panels(wanted)
+        with reading(self._label):
+            source = Panels(
+                self._dataset("doubles", panels.doubles.dtype, saved.double_starts[-1]),
+                self._dataset("singles", panels.singles.dtype, saved.single_starts[-1]),
+                *(saved.double_starts, saved.single_starts, saved.first_columns),
+            )
+            if wanted is saved:
+                for name, values in ("doubles", panels.doubles), ("singles", panels.singles):
+                    if values.size:
+                        self._file[name].read_direct(values)
+            else:
+                _copy_band(source, panels, *map(pairs.row_lengths, wanted.band))
+        return panels
+
+    def _dataset(self, name: str, dtype: np.dtype[Any], size: int) -> Any:
+        dataset = self._file[name]
+        if dataset.shape != (size,) or dataset.dtype.char != dtype.char:
+            raise ValueError(
+                f"{name} is {dataset.dtype} of shape {dataset.shape}; expected {size} of {dtype}. "
+                "Write the file again"
+            )
+        return dataset
+
+
+def _copy_band(source: Panels, target: Panels, starts: NDArray[Any], stops: NDArray[Any]) -> None:
+    """Copy a panel at a time, of each row only the columns from `starts` up to `stops`."""
+    for panel in np.flatnonzero((starts < stops).any(1)).tolist():
+        doubles, singles = target.columns(panel)
+        columns = target.first_columns[panel] + np.arange(len(doubles) + len(singles))
+        values = np.concatenate(source.columns(panel))[columns - source.first_columns[panel]]
+        values[(columns[:, None] < starts[panel]) | (columns[:, None] >= stops[panel])] = 0
+        doubles[...], singles[...] = values[: len(doubles)], values[len(doubles) :]
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}; expected the name of a file")
+    return Path(path).expanduser()

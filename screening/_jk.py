@@ -1,0 +1,152 @@
+"""Filling a store and contracting it with densities, on the pool's threads and within a budget."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu import integrals, staircase
+from sparsekit.kernels.cpu.integrals import LANES
+from sparsekit.kernels.cpu.pool import get_num_threads
+from sparsekit.kernels.cpu.staircase import STRIP, Panels
+from sparsekit.screening._arguments import running_total
+from sparsekit.screening._basis import Basis, Evaluator
+from sparsekit.screening._bounds import block_sizes
+from sparsekit.screening._staircase import Layout, Pairs
+
+DENSITY_MARGIN: Final = 1e-2
+"""Recomputed quartets are screened at this fraction of the threshold. An SCF passes differences of
+densities, so what is dropped in each iteration adds up."""
+
+# Below this the cutoff falls with the density. A fixed one would keep an SCF's energy jittering
+# however small its steps became.
+_SMALL_DENSITY: Final = 1e-4
+# libcint's estimate of a primitive quartet is no bound, and a shell quartet has thousands of them.
+_PRIMITIVE_MARGIN: Final = 5e-8
+# Quartets for a thread between two returns to Python, which shows progress and sees Ctrl-C.
+_QUARTETS_A_STEP: Final = 1 << 17
+_QUARTETS_A_TURN: Final = 1 << 14
+_MOST_TURNS: Final = 256
+# Matrices that NumPy holds for each density while it is split, packed and put together again.
+_TEMPORARIES: Final = 8
+# The threads' work space gets a quarter of a budget, or this: no one wants to idle cores for less.
+_ALWAYS_AFFORDED: Final = 16e6
+
+
+class Engine:
+    """The kernels' tables and work space for one basis and threshold.
+
+    Each turn of a contraction has its own sums, which are added in order. The number of turns
+    depends on the problem alone, so the result does not depend on the number of threads.
+    """
+
+    def __init__(self, basis: Basis, pairs: Pairs, budget: float) -> None:
+        self.basis, self.pairs = basis, pairs
+        self.cuts = pairs.cuts(pairs.threshold)
+        self._n, self._rows = int(basis.starts[-1]), pairs.n_panels * LANES
+        self._slots = self._affordable_slots(max(budget / 4, _ALWAYS_AFFORDED))
+        # Recomputed integrals serve many densities at once, where a sixteenth of the budget allows.
+        self.batch = int(min(max(budget / 16 / self._density_nbytes, 2), 64))
+
+    def workspace(self, *, recomputes: bool) -> int:
+        """A bound on the bytes needed beside the integrals and the caller's densities, J and K."""
+        tables = 96 * len(self.pairs) + 64 * self._rows + 32 * len(self.basis.kinds) ** 2
+        scratch = self.basis.optimizer_nbytes + self._slots * self._scratch_nbytes
+        return tables + scratch + (self.batch if recomputes else 2) * self._density_nbytes
+
+    def fill(self, layout: Layout, advance: Callable[[int], Any]) -> Panels:
+        """Evaluate the quartets of `layout`, telling `advance` how many more are done."""
+        panels = empty_panels(layout)
+        if not layout.nbytes:
+            return panels
+        evaluator, done = self._evaluator(), running_total(layout.counts)
+        start, end = 0, int(np.searchsorted(done, done[-1]))
+        while start < end:
+            goal = done[start] + _QUARTETS_A_STEP * self._slots
+            stop = min(max(int(np.searchsorted(done, goal)), start + 8 * self._slots), end)
+            tables = evaluator.library, evaluator.scratch, self.pairs.table, layout.band
+            integrals.fill(self._slots, *tables, panels, np.array([start, stop], np.int64))
+            advance(int(done[stop] - done[start]))
+            start = stop
+        return panels
+
+    def contract(
+        self, layout: Layout, panels: Panels, parts: NDArray[np.float64], with_j: bool, with_k: bool
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """J and half of K for at most `batch` densities, each symmetric or antisymmetric."""
+        n, functions, packed = self._n, self.pairs.functions, self.pairs.pack(parts)
+        totals = np.zeros((len(parts), self._rows + n * n))
+        if layout.nbytes:
+            values = len(panels.doubles) + len(panels.singles)
+            turns = _turns(values // (64 * totals.shape[1]))
+            strips = _aligned(self._slots * n * STRIP, np.float64).reshape(self._slots, -1)
+            for total, part, products in zip(totals, parts, packed, strict=True):
+                arguments = panels, functions, part, products, strips, with_k
+                self._take_turns(staircase.contract, total, turns, *arguments)
+        if missing := int((self.cuts - layout.counts).sum()):
+            evaluator = self._evaluator()
+            largest = block_sizes(np.maximum, parts, self.basis.starts)
+            cutoff = self.pairs.threshold * DENSITY_MARGIN * min(largest.max() / _SMALL_DENSITY, 1)
+            self._take_turns(
+                *(integrals.contract, totals, _turns(missing // _QUARTETS_A_TURN)),
+                *(evaluator.library, evaluator.scratch, self.pairs.table, layout.band, self.cuts),
+                *(functions, parts, packed, largest, cutoff),
+                *(with_j, with_k),
+            )
+        return self.pairs.unpack(totals[:, : self._rows]), totals[:, self._rows :].reshape(-1, n, n)
+
+    def _take_turns(
+        self, kernel: Callable[..., None], total: NDArray[np.float64], turns: int, *arguments: Any
+    ) -> None:
+        slots = np.empty((min(self._slots, turns), *total.shape))
+        for first in range(0, turns, len(slots)):
+            sums = slots[: turns - first]
+            sums.fill(0)
+            kernel(len(sums), first, sums, turns, *arguments)
+            for turn in sums:
+                total += turn
+
+    def _evaluator(self) -> Evaluator:
+        negligible = min(max(self.pairs.threshold, 1e-30), 1e-10) * _PRIMITIVE_MARGIN
+        return Evaluator(self.basis, negligible, self._slots)
+
+    def _affordable_slots(self, nbytes: float) -> int:
+        """How many tasks are launched at once: two for each thread, if their sums have room."""
+        threads, each = get_num_threads(), self._scratch_nbytes + 2 * self._sums_nbytes
+        if 2 * threads * each <= nbytes:
+            return 2 * threads
+        return min(max(int(nbytes // each), 1), threads)
+
+    @property
+    def _scratch_nbytes(self) -> int:
+        return 8 * (self.basis.scratch_size + self._n * STRIP)
+
+    @property
+    def _sums_nbytes(self) -> int:
+        return 8 * (self._rows + self._n**2)
+
+    @property
+    def _density_nbytes(self) -> int:
+        return (self._slots + _TEMPORARIES) * self._sums_nbytes
+
+
+def empty_panels(layout: Layout) -> Panels:
+    """Room for the integrals of `layout`, all zero."""
+    doubles = _aligned(int(layout.double_starts[-1]), np.float64)
+    singles = _aligned(int(layout.single_starts[-1]), np.float32)
+    return Panels(
+        doubles, singles, layout.double_starts, layout.single_starts, layout.first_columns
+    )
+
+
+def _aligned(size: int, dtype: Any) -> NDArray[Any]:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    padded = np.zeros(size + 16, dtype)
+    skip = -padded.ctypes.data % 64 // padded.itemsize
+    return padded[skip : skip + size]
+
+
+def _turns(wanted: int) -> int:
+    """A power of two, which the usual numbers of threads divide."""
+    return min(1 << max(wanted.bit_length() - 1, 0), _MOST_TURNS)

@@ -1,0 +1,173 @@
+"""`screened_spmm`: a dense product that reads only the tiles whose bounds are significant."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit._dense import as_array, check_dense
+from sparsekit._extras import is_tensor
+from sparsekit._operator import Operator
+from sparsekit.kernels import get_backend
+from sparsekit.screening._arguments import bounds_array, count, non_negative, running_total
+from sparsekit.screening._staircase import count_above
+
+
+def screened_spmm(
+    A: Any,
+    row_bounds: Any,
+    col_bounds: Any,
+    B: Any,
+    threshold: float,
+    device: object = None,
+    *,
+    blocksize: int = 32,
+    check: bool = False,
+) -> Any:
+    """Return ``A @ B`` without the entries of `A` whose bound is at most `threshold`.
+
+    Column c is then off by at most ``threshold * sum(abs(B[:, c]))``, plus rounding. Rows and
+    columns are sorted by falling bound, so the entries that remain fill few tiles, and only those
+    tiles are read and sent to the device.
+
+    Parameters
+    ----------
+    A : array_like or tensor
+        Dense, of shape (m, k), with ``abs(A[i, j]) <= row_bounds[i] * col_bounds[j]``.
+    row_bounds, col_bounds : array_like
+        Of shapes (m,) and (k,).
+    B : array_like or tensor
+        Of shape (k, n) or (k,). The result is a tensor if this is one, and is then differentiable
+        with respect to `A` and `B`.
+    threshold : float
+        The largest entry that may be dropped.
+    device : str, optional
+        Where the product runs, by default where `B` is. It must hold the operands' types.
+    blocksize : int
+        The side of a tile.
+    check : bool
+        Whether to read all of `A`, and raise `ValueError` if a dropped entry exceeds `threshold`.
+
+    Examples
+    --------
+    >>> from sparsekit import screening
+    >>> A = [[1.0, 1e-6], [1e-6, 1e-12]]
+    >>> screening.screened_spmm(A, [1.0, 1e-6], [1.0, 1e-6], [0.0, 1.0], 1e-10)
+    array([1.e-06, 0.e+00])
+    """
+    threshold, size = non_negative("threshold", threshold), count("blocksize", blocksize)
+    B = _dense("B", B)
+    A = _dense("A", A) if is_tensor(B) else as_array("A", A)
+    if A.ndim != 2 or B.ndim not in (1, 2) or A.shape[1] != len(B):
+        raise ValueError(
+            f"dimension mismatch: A has shape {tuple(A.shape)} and B has shape {tuple(B.shape)}; "
+            "expected (m, k), and (k, n) or (k,)"
+        )
+    by_row = _bounds("row_bounds", row_bounds, A.shape[0], "row")
+    by_column = _bounds("col_bounds", col_bounds, A.shape[1], "column")
+    if check:
+        _check_dropped(A, by_row, by_column, threshold)
+    if device is None:
+        device = B.device if is_tensor(B) else "cpu"
+    _check_held(device, A)
+    tiles = _Tiles(by_row, by_column, threshold, size)
+    product = tiles.operator(A, device) @ B[tiles.columns]
+    return product[tiles.places]
+
+
+class _Tiles:
+    """The staircase of tiles that remains once rows and columns are sorted by falling bound."""
+
+    def __init__(
+        self, by_row: NDArray[Any], by_column: NDArray[Any], threshold: float, size: int
+    ) -> None:
+        rows, columns = np.argsort(-by_row, kind="stable"), np.argsort(-by_column, kind="stable")
+        cuts = count_above(by_row[rows], by_column[columns], threshold)
+        self.places, self._size = np.argsort(rows), size
+        # Whole tiles are made by repeating the last row and column, which `_cuts` then masks.
+        self.columns = self._padded(columns[: cuts.max(initial=0)])
+        self._rows = self._padded(rows).reshape(-1, size)
+        self._cuts = np.pad(cuts, (0, self._rows.size - len(rows))).reshape(-1, size)
+        lengths = -(-self._cuts[:, 0] // size)
+        self._indptr = running_total(lengths)
+        self._tile_rows = np.repeat(np.arange(len(lengths)), lengths)
+        self._indices = np.arange(self._indptr[-1]) - self._indptr[self._tile_rows]
+
+    def operator(self, A: Any, device: object) -> Operator:
+        """The entries of `A` that remain. A tensor's stay on its device and in its graph."""
+        if not is_tensor(A):
+            return self._holding(self._from_array(A), device)
+        values = self._from_tensor(A)
+        return self._holding(np.zeros(values.shape, np.float32), device).with_values(values)
+
+    def _from_array(self, A: NDArray[Any]) -> NDArray[Any]:
+        """A row of tiles at a time, so that each row of `A` is read while it is in the cache."""
+        size = self._size
+        values = np.empty((self._indptr[-1], size, size), A.dtype.newbyteorder("="))
+        for at in np.flatnonzero(np.diff(self._indptr)):
+            tiles = values[self._indptr[at] : self._indptr[at + 1]]
+            strip = A[self._rows[at, :, None], self.columns[: len(tiles) * size]]
+            cuts, shortest = self._cuts[at, :, None], self._cuts[at, -1]
+            strip[:, shortest:][np.arange(shortest, strip.shape[1]) >= cuts] = 0
+            tiles[...] = strip.reshape(size, -1, size).swapaxes(0, 1)
+        return values
+
+    def _from_tensor(self, A: Any) -> Any:
+        """In one step, since the backward pass of each makes a matrix as large as `A`."""
+        places = self._size * self._indices[:, None, None] + np.arange(self._size)
+        dropped = places >= self._cuts[self._tile_rows, :, None]
+        values = A[self._rows[self._tile_rows, :, None], self.columns[places]]
+        return values.masked_fill(sys.modules["torch"].from_numpy(dropped).to(A.device), 0)
+
+    def _holding(self, values: NDArray[Any], device: object) -> Operator:
+        shape = self._rows.size, len(self.columns)
+        matrix = scipy.sparse.bsr_array((values, self._indices, self._indptr), shape=shape)
+        return Operator(matrix, device, layout="bsr")
+
+    def _padded(self, order: NDArray[Any]) -> NDArray[Any]:
+        return np.append(order, np.repeat(order[-1:], -len(order) % self._size))
+
+
+def _dense(name: str, value: Any) -> Any:
+    if not is_tensor(value):
+        return as_array(name, value)
+    check_dense(name, value)
+    return value
+
+
+def _check_held(device: object, A: Any) -> None:
+    backend = get_backend(device)
+    if not is_tensor(A) and A.dtype.kind in "fc" and A.dtype.itemsize >= 4:
+        dtype = A.dtype.newbyteorder("=")
+        if (held := backend.working_dtype(dtype)) != dtype:
+            raise TypeError(f"{backend.name} does not hold {dtype}; convert A and B to {held}")
+
+
+def _on_host(value: Any) -> Any:
+    """Bounds only choose entries, so nothing is lost by leaving the device and the graph."""
+    if not is_tensor(value):
+        return value
+    return value.detach().cpu() if value.is_complex() else value.detach().cpu().double()
+
+
+def _bounds(name: str, value: Any, length: int, axis: str) -> NDArray[np.float64]:
+    bounds = bounds_array(name, _on_host(value))
+    if bounds.shape != (length,):
+        raise ValueError(
+            f"{name} has shape {bounds.shape}; expected ({length},), one for each {axis} of A"
+        )
+    return bounds
+
+
+def _check_dropped(A: Any, by_row: NDArray[Any], by_column: NDArray[Any], threshold: float) -> None:
+    for i, (row, bound) in enumerate(zip(as_array("A", _on_host(A)), by_row, strict=True)):
+        # An entry that attains its bound may have been rounded up in A's own type.
+        wrong = (bound * by_column <= threshold) & ~(np.abs(row) <= threshold * (1 + 1e-6))
+        if wrong.any():
+            j = int(wrong.argmax())
+            raise ValueError(
+                f"A[{i}, {j}] is {row[j]}, but its bound is {bound * by_column[j]}; expected "
+                "abs(A[i, j]) <= row_bounds[i] * col_bounds[j]"
+            )

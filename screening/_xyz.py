@@ -1,0 +1,108 @@
+"""Reading a geometry from an XYZ file, as people save them."""
+
+import io
+import math
+import numbers
+import os
+import re
+from pathlib import Path
+from typing import TypeAlias
+
+from sparsekit.files._errors import reading
+from sparsekit.files._text import decode, excerpt, open_text, parse_real
+
+Atom: TypeAlias = tuple[str, tuple[float, float, float]]
+
+# An element, perhaps with a label or marked as a ghost, or an atomic number.
+_ELEMENT = re.compile(r"[A-Za-z][\w@:*-]*|\d{1,3}", re.ASCII)
+_COLUMNS = re.compile(r"\bProperties=\"?(\S+)", re.IGNORECASE)
+_PERIODIC = re.compile(r"\bLattice=", re.IGNORECASE)
+_OPEN_BOUNDARIES = re.compile(r'\bpbc="F F F"', re.IGNORECASE)
+
+
+def read_xyz(path: str | os.PathLike[str], frame: int | None = None) -> list[Atom]:
+    """Return the atoms of an XYZ file, for ``pyscf.gto.M(atom=...)``.
+
+    The coordinates are as written, by convention in ångström. A file that is cut short, or that
+    has more atoms than it declares, raises `FileFormatError`.
+
+    Parameters
+    ----------
+    path : str or path
+        The number of atoms, a title, and a line ``element x y z`` for each atom. Further columns
+        are ignored. The file may be compressed.
+    frame : int, optional
+        Which geometry of a trajectory, counting from 0; -1 is the last.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from sparsekit import screening
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "h2.xyz")
+    >>> _ = path.write_text("2\\nhydrogen\\nH 0 0 0\\nH 0 0 0.74\\n")
+    >>> screening.read_xyz(path)
+    [('H', (0.0, 0.0, 0.0)), ('H', (0.0, 0.0, 0.74))]
+    """
+    if isinstance(frame, bool) or not isinstance(frame, numbers.Integral | None):
+        raise TypeError(f"frame is {frame!r}; expected an integer, such as -1 for the last")
+    with reading(os.fspath(path)), open_text(Path(path).expanduser()) as stream:
+        frames = _frames(io.StringIO(decode(stream.read()), newline=None).readlines())
+        if frame is None and len(frames) > 1:
+            raise ValueError(f"holds {len(frames)} geometries; choose one with frame=")
+    if not -len(frames) <= (frame or 0) < len(frames):
+        raise ValueError(f"frame is {frame}, but {path} holds {len(frames)}, counted from 0")
+    return frames[frame or 0]
+
+
+def _frames(lines: list[str]) -> list[list[Atom]]:
+    frames: list[list[Atom]] = []
+    numbered = enumerate(lines, 1)
+    filled = ((number, line) for number, line in numbered if line.split("#")[0].strip())
+    for number, line in filled:
+        word = line.split("#")[0].strip()
+        if not word.isdecimal() or not int(word):
+            after = f", or nothing after the {len(frames[-1])} declared" if frames else ""
+            raise ValueError(
+                f"line {number} holds {excerpt(line)}; expected the number of atoms{after}"
+            )
+        _check_title(*next(numbered, (number + 1, "")))
+        frames.append([_atom(*entry) for _, entry in zip(range(int(word)), filled, strict=False)])
+        if len(frames[-1]) < int(word):
+            raise ValueError(
+                f"line {number} declares {word} atoms, but {len(frames[-1])} follow the title on "
+                f"line {number + 1}; check that the file is whole and has a title line"
+            )
+    if not frames:
+        raise ValueError("is empty; expected the number of atoms, a title, and the atoms")
+    return frames
+
+
+def _check_title(number: int, title: str) -> None:
+    """Extended XYZ can put the coordinates elsewhere, or make the atoms a crystal's."""
+    columns = _COLUMNS.search(title)
+    if columns and not re.match(r"(species:S|Z:I):1:pos:R:3", columns[1], re.IGNORECASE):
+        raise ValueError(
+            f"line {number} declares the columns {excerpt(columns[1])}; expected the element and "
+            "the position first"
+        )
+    if _PERIODIC.search(title) and not _OPEN_BOUNDARIES.search(title):
+        raise ValueError(
+            f"line {number} declares a periodic lattice; expected a molecule. Delete Lattice= to "
+            "take the atoms as one"
+        )
+
+
+def _atom(number: int, line: str) -> Atom:
+    element, *words = line.split("#")[0].split()
+    try:
+        x, y, z = map(parse_real, words[:3])
+    except ValueError:
+        x = y = z = math.nan
+    # With an index in front, "1 8 0.0 0.0 0.1" would pass for hydrogen at x = 8.
+    is_shifted = element.isdecimal() and len(words) > 3 and words[0].isdecimal() and "." in words[1]
+    if is_shifted or not _ELEMENT.fullmatch(element) or not math.isfinite(x + y + z):
+        raise ValueError(
+            f"line {number} holds {excerpt(line)}; expected an element and three coordinates, "
+            "with decimal points and separated by spaces"
+        )
+    return element, (x, y, z)
