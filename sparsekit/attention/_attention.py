@@ -1,0 +1,175 @@
+"""`block_sparse_attention`, and the checks on its arguments."""
+
+import math
+from numbers import Real
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from sparsekit._dense import check_dense
+from sparsekit.attention import _ops
+from sparsekit.attention._arguments import autocast
+from sparsekit.attention._mask import BlockMask
+
+
+@overload
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: BlockMask,
+    *,
+    scale: float | None = None,
+    return_lse: Literal[False] = False,
+    device: str | torch.device | None = None,
+) -> Tensor: ...
+@overload
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: BlockMask,
+    *,
+    scale: float | None = None,
+    return_lse: Literal[True],
+    device: str | torch.device | None = None,
+) -> tuple[Tensor, Tensor]: ...
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: BlockMask,
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+    device: str | torch.device | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return ``softmax(scale * q @ k.mT) @ v``, each query taking only the keys that `mask` keeps.
+
+    The numbers are those of ``scaled_dot_product_attention`` with ``mask.to_dense()``. Time goes
+    by the blocks kept, and memory by the length. It is differentiable once, gives the same bits on
+    every run, follows ``torch.autocast``, and compiles with ``fullgraph=True``.
+
+    Parameters
+    ----------
+    q : tensor
+        Of shape (batch, heads, queries, head_dim), with any strides.
+    k, v : tensor
+        Of shapes (batch, kv_heads, keys, head_dim) and (batch, kv_heads, keys, value_dim). With
+        fewer `kv_heads` than `heads`, each serves a run of ``heads // kv_heads`` query heads.
+    mask : BlockMask
+        Built for these numbers of queries and keys.
+    scale : float, optional
+        By default ``1 / sqrt(head_dim)``.
+    return_lse : bool
+        Whether to return the logarithm of each softmax's denominator too.
+    device : str, optional
+        Where to compute; by default, where the tensors are. Tensors in host memory can be sent to
+        another device, such as ``"neuron-emu"``, and the results come back.
+
+    Returns
+    -------
+    out : tensor
+        Of shape (batch, heads, queries, value_dim). A query that keeps no key gives zeros.
+    lse : tensor
+        Only with `return_lse`. Of shape (batch, heads, queries), in float32 or wider, and
+        differentiable. A query that keeps no key gives ``-inf``.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sparsekit.attention import BlockMask, block_sparse_attention
+    >>> q = k = torch.zeros(1, 1, 3, 8)
+    >>> v = torch.tensor([2.0, 4.0, 9.0]).reshape(1, 1, 3, 1)
+    >>> block_sparse_attention(q, k, v, BlockMask.causal(3)).flatten()
+    tensor([2., 3., 5.])
+    """
+    _check_operands(q, k, v)
+    _check_mask(mask, q, k)
+    q, k, v = _in_one_type(q, k, v)
+    out, lse = _ops.attend(
+        q, k, v, mask._handle, _scale(scale, q.shape[3]), _device_name(device, q)
+    )
+    return (out, lse) if return_lse else out
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}; expected a tensor. Use torch.as_tensor"
+            )
+        check_dense(name, tensor)
+        if tensor.ndim != 4 or not tensor.shape[3]:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}; expected (batch, heads, length, "
+                "head_dim), with a head_dim of at least 1. Add a missing axis with unsqueeze"
+            )
+    if not q.device == k.device == v.device:
+        raise ValueError(
+            f"q, k and v are on {q.device}, {k.device} and {v.device}; move them to one device"
+        )
+    (batch, heads, _, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    if k.shape != (batch, kv_heads, keys, dim) or v.shape[:3] != k.shape[:3]:
+        raise ValueError(
+            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
+            "expected one batch size, one head_dim in q and k, and the same heads and length in "
+            "k and v"
+        )
+    if heads and (not kv_heads or heads % kv_heads):
+        raise ValueError(
+            f"q has {heads} heads, and k and v have {kv_heads}; expected a divisor of {heads}. "
+            "Heads come before the length: (batch, heads, length, head_dim)"
+        )
+
+
+def _check_mask(mask: BlockMask, q: Tensor, k: Tensor) -> None:
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"mask is a {type(mask).__name__}; expected a BlockMask. "
+            "Build it once with BlockMask.from_dense(mask), and reuse it"
+        )
+    batch, heads, queries, _ = q.shape
+    if mask.shape[0] != queries or mask.shape[1] != k.shape[2]:
+        raise ValueError(
+            f"mask was built for {mask.shape[0]} queries and {mask.shape[1]} keys, but q has "
+            f"{queries} and k has {k.shape[2]}; build a mask for these lengths"
+            + (", expanding an axis of 1 before from_dense" if 1 in mask.shape else "")
+        )
+    if mask.batch not in (1, batch) or mask.heads not in (1, heads):
+        raise ValueError(
+            f"mask has a batch of {mask.batch} and {mask.heads} heads, but q has {batch} and "
+            f"{heads}; expected the same numbers, or 1 for a mask that is shared"
+        )
+
+
+def _in_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = autocast(q, k, v)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; convert them to one type"
+        )
+    return q, k, v
+
+
+def _scale(scale: Any, dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(dim)
+    if not isinstance(scale, Real):
+        raise TypeError(
+            f"scale is a {type(scale).__name__}; expected a float. To learn it, multiply q by it"
+        )
+    if not -math.inf < float(scale) < math.inf:
+        raise ValueError(f"scale is {scale}; expected a finite number")
+    return float(scale)
+
+
+def _device_name(device: str | torch.device | None, q: Tensor) -> str:
+    if device is not None and q.is_cpu:
+        return str(device)
+    if device is not None and str(device) not in (str(q.device), q.device.type):
+        raise ValueError(
+            f"q, k and v are on {q.device}, and device={device!r}; leave device out, or move them"
+        )
+    return str(q.device)

@@ -1,0 +1,113 @@
+"""Attention and its backward pass as torch operators. A mask comes as its plan's handle."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsekit.attention._plan import find_plan, new_results
+
+# The handle is read on the host, so a recorded CUDA graph would go on with the first mask it saw.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+@torch.library.custom_op("sparsekit::attention", mutates_args=(), tags=_TAGS)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, handle: Tensor, scale: float, device: str
+) -> tuple[Tensor, Tensor]:
+    """The output and `lse`."""
+    return find_plan(handle).forward(q, k, v, scale, device)
+
+
+@torch.library.custom_op("sparsekit::attention_backward", mutates_args=(), tags=_TAGS)
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    handle: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    scale: float,
+    device: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`."""
+    return find_plan(handle).backward(q, k, v, out, lse, grad_out, grad_lse, scale, device)
+
+
+@attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return new_results(q, v)
+
+
+@attention_backward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, handle: Tensor, scale: float, device: str
+) -> tuple[Tensor, Tensor]:
+    """`attention`, past the dispatcher if possible, which takes as long as a short kernel."""
+    results: tuple[Tensor, Tensor]
+    if _is_traced(q, k, v):
+        results = attention(q, k, v, handle, scale, device)
+    elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        results = _Eager.apply(q, k, v, handle, scale, device)  # type: ignore[no-untyped-call]
+    else:
+        results = find_plan(handle).forward(q, k, v, scale, device)
+    return results
+
+
+def _is_traced(*tensors: Tensor) -> bool:
+    """Whether anything but autograd must see a call, or the tensors may have no data."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or any(type(tensor) is not Tensor or tensor.is_meta for tensor in tensors)
+        or torch._C._functorch.is_legacy_batchedtensor(tensors[-1])
+    )
+
+
+def _context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, handle, ctx.scale, ctx.device = inputs
+    ctx.save_for_backward(q, k, v, *output, handle)
+    # A hook on saved tensors may keep only a copy of the handle, which would not hold the plan.
+    ctx.plan = getattr(handle, "plan", None)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+    q, k, v, out, lse, handle = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    others = grad_out, grad_lse, ctx.scale, ctx.device
+    if _is_traced(q, k, v, grad_out) or torch.is_grad_enabled():
+        dq, dk, dv = attention_backward(q, k, v, out, lse, handle, *others)
+    else:
+        dq, dk, dv = find_plan(handle).backward(q, k, v, out, lse, *others)
+    return dq, dk, dv, None, None, None
+
+
+def _second_backward(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError(
+        "block_sparse_attention has no second derivative; for that, use torch's "
+        "scaled_dot_product_attention with mask.to_dense()"
+    )
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        q, k, v, handle, scale, device = inputs
+        output = find_plan(handle).forward(q, k, v, scale, device)
+        _context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
+
+
+attention.register_autograd(_backward, setup_context=_context)
+attention_backward.register_autograd(_second_backward)

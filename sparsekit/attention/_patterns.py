@@ -1,0 +1,164 @@
+"""Masks built tile by tile. Elements are drawn only for partial tiles, and once for each kind."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.masks import (
+    EMPTY,
+    FULL,
+    Bits,
+    Integers,
+    TiledMask,
+    assemble,
+    distinct,
+    grid_of,
+    in_batches,
+    pack,
+    spread,
+)
+
+Shape = tuple[int, int]
+
+
+def intervals(shape: Shape, size: int, starts: Integers, stops: Integers) -> TiledMask:
+    """Query `i` keeps the keys `starts[i] : stops[i]`. Neither bound may fall as `i` rises."""
+    starts, stops = (_by_block(bound.clip(0, shape[1]), size) for bound in (starts, stops))
+    rows, columns = spread(starts[:, 0] // size, -(-stops[:, -1] // size))
+    left = columns * size
+    partial = np.flatnonzero((starts[rows, -1] > left) | (stops[rows, 0] < left + size))
+    bounds = np.stack([starts[rows[partial]], stops[rows[partial]]], 1) - left[partial, None, None]
+    kinds = np.full(len(rows), FULL)
+    recipes, kinds[partial] = distinct(bounds.clip(0, size))
+    prefixes = pack(np.tri(size + 1, size, -1, bool))
+    bits = prefixes[recipes[:, 1]] & ~prefixes[recipes[:, 0]]
+    return _plane(shape, size, rows, columns, kinds, bits)
+
+
+def dilated(shape: Shape, size: int, stride: int, span: int, offset: int) -> TiledMask:
+    """Of the runs of `span` tokens, each keeps every `stride`-th, counting from its own."""
+    height, width = grid_of(shape, size)
+    query_runs, query_phases = np.divmod(np.arange(height * size) + offset, span)
+    key_runs, key_phases = np.divmod(np.arange(width * size), span)
+    # A tile is fixed by where its runs break on each axis, and by the lag at its corner.
+    down, across = (
+        np.minimum(span - phases[::size], size) - 1 for phases in (query_phases, key_phases)
+    )
+    query_runs, key_runs = query_runs.reshape(height, size), key_runs.reshape(width, size)
+    least, most = query_runs[:, :1] - key_runs[:, -1], query_runs[:, -1:] - key_runs[:, 0]
+    rows, columns = np.nonzero(most // stride * stride >= least)
+    lags = (query_runs[rows, 0] - key_runs[columns, 0]) % stride
+    signatures = (lags * size + down[rows]) * size + across[columns]
+    query_classes, key_classes = (
+        (runs % stride).astype(np.min_scalar_type(stride)) for runs in (query_runs, key_runs)
+    )
+
+    def draw(tiles: Integers) -> Bits:
+        return pack(query_classes[tiles[:, 0], :, None] == key_classes[tiles[:, 1], None, :])
+
+    return _by_signature(shape, size, rows, columns, signatures, draw)
+
+
+def crosses(shape: Shape, size: int, queries: Integers, keys: Integers) -> TiledMask:
+    """The whole rows of `queries`, and the whole columns of `keys`."""
+    down, across = (
+        np.isin(np.arange(count * size), chosen).reshape(count, size)
+        for count, chosen in zip(grid_of(shape, size), (queries, keys), strict=True)
+    )
+    rows, columns = np.nonzero(np.logical_or.outer(down.any(1), across.any(1)))
+    signatures = distinct(down)[1][rows] * len(across) + distinct(across)[1][columns]
+
+    def draw(tiles: Integers) -> Bits:
+        return pack(down[tiles[:, 0], :, None] | across[tiles[:, 1], None, :])
+
+    return _by_signature(shape, size, rows, columns, signatures, draw)
+
+
+def blocks(shape: Shape, size: int, planes: int, where: Any) -> TiledMask:
+    """Whole tiles, at distinct (plane, block row, block column)."""
+    no_bits = pack(np.zeros((0, size, size), bool))
+    return assemble(shape, size, planes, where, np.full(len(where[0]), FULL), no_bits)
+
+
+def entries(shape: Shape, size: int, queries: Integers, keys: Integers) -> TiledMask:
+    """Single elements."""
+    (rows, i), (columns, j) = np.divmod(queries, size), np.divmod(keys, size)
+    width = max(grid_of(shape, size)[1], 1)
+    tiles, which = np.unique(rows.astype(np.int64) * width + columns, return_inverse=True)
+    bits = np.zeros((len(tiles), size, -(-size // 8)), np.uint8)
+    np.bitwise_or.at(bits, (which, i, j >> 3), (1 << (j & 7)).astype(np.uint8))
+    return _plane(shape, size, tiles // width, tiles % width, np.arange(len(tiles)), bits)
+
+
+def combined(first: TiledMask, second: TiledMask, operation: np.ufunc) -> TiledMask:
+    """The bitwise and, or the bitwise or, of two masks, in the smaller of their tiles."""
+    first, second = sorted((first, second), key=lambda mask: mask.block_size)
+    if operation is np.bitwise_and and first.block_size < second.block_size:
+        second = _touched(second, first)
+    second = second.retiled(first.block_size)
+    if operation is np.bitwise_and:
+        where = min(first, second, key=lambda mask: len(mask.kinds)).coordinates()
+    else:
+        fewer, more = sorted((first, second), key=lambda mask: len(mask.kinds))
+        planes, rows, columns = fewer.coordinates()
+        new = more.kinds_at(planes, rows, columns) == EMPTY
+        listed = more.coordinates()
+        where = (
+            np.append(listed[0], planes[new]),
+            np.append(listed[1], rows[new]),
+            np.append(listed[2], columns[new]),
+        )
+    left, right = first.table(), second.table()
+    pairs = first.kinds_at(*where) % len(left) * np.int64(len(right))
+    pairs, kinds = np.unique(pairs + second.kinds_at(*where) % len(right), return_inverse=True)
+    bits = operation(left[pairs // len(right)], right[pairs % len(right)])
+    return assemble(first.shape, first.block_size, first.planes, where, kinds, bits)
+
+
+def stacked(masks: list[TiledMask]) -> TiledMask:
+    """The planes of several masks, one mask after another, in the smallest of their tiles."""
+    size = min(mask.block_size for mask in masks)
+    masks = [mask.retiled(size) for mask in masks]
+    parts, planes, count = [], 0, 0
+    for mask in masks:
+        plane, row, column = mask.coordinates()
+        kinds = np.where(mask.kinds == FULL, FULL, mask.kinds + count)
+        parts.append(np.stack([plane + planes, row, column, kinds]))
+        planes, count = planes + mask.planes, count + len(mask.bits)
+    plane, row, column, kinds = np.concatenate(parts, 1)
+    bits = np.concatenate([mask.bits for mask in masks])
+    return assemble(masks[0].shape, size, planes, (plane, row, column), kinds, bits)
+
+
+def _touched(coarse: TiledMask, fine: TiledMask) -> TiledMask:
+    """Those tiles of `coarse` in which `fine` keeps anything. All may be too many to cut."""
+    where = fine.retiled(coarse.block_size).coordinates()
+    kinds = coarse.kinds_at(*where)
+    return assemble(coarse.shape, coarse.block_size, coarse.planes, where, kinds, coarse.bits)
+
+
+def _by_signature(
+    shape: Shape,
+    size: int,
+    rows: Integers,
+    columns: Integers,
+    signatures: Integers,
+    draw: Callable[[Integers], Bits],
+) -> TiledMask:
+    """Tiles with one signature are alike, so `draw` gets the row and column of only the first."""
+    _, first, kinds = np.unique(signatures, return_index=True, return_inverse=True)
+    bits = in_batches(np.column_stack([rows[first], columns[first]]), draw, size)
+    return _plane(shape, size, rows, columns, kinds, bits)
+
+
+def _plane(
+    shape: Shape, size: int, rows: Integers, columns: Integers, kinds: Integers, bits: Bits
+) -> TiledMask:
+    return assemble(shape, size, 1, (np.zeros_like(rows), rows, columns), kinds, bits)
+
+
+def _by_block(values: NDArray[Any], size: int) -> NDArray[Any]:
+    """A row for each block, the last one filled up with its last value."""
+    return np.append(values, values[-1:].repeat(-len(values) % size)).reshape(-1, size)

@@ -1,0 +1,175 @@
+"""What a mask keeps for each device, and the way from checked tensors to a back end's kernels."""
+
+import math
+import secrets
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparsekit.kernels import get_backend
+from sparsekit.kernels.interface import Attention, Backend
+from sparsekit.kernels.masks import TiledMask
+
+
+class Plan:
+    """A mask's schedules, each made at its first use."""
+
+    def __init__(self, mask: TiledMask, batch: int) -> None:
+        self._mask, self._batch = mask, batch
+        self._kernels: dict[Backend, Attention] = {}
+        self._padding: dict[Any, tuple[Tensor | None, Tensor | None]] = {}
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, device: str
+    ) -> tuple[Tensor, Tensor]:
+        """The output and `lse`, both contiguous."""
+        kernels = self._open(device, q, v)
+        if not (q.numel() and len(self._mask.kinds)):
+            out, lse = new_results(q, v)
+            return out.zero_(), lse.fill_(-math.inf)
+        idle_queries, idle_keys = self._idle(kernels, q, k)
+        q = self._folded(q, idle_queries)
+        k, v = self._folded(k, idle_keys), self._folded(v, idle_keys)
+        with _without_autocast(q):
+            out, lse = kernels.forward(q, k, v, scale)
+        if idle_queries is not None:
+            lse = lse.masked_fill(idle_queries[..., 0], -math.inf)
+        return self._unfolded(out, idle_queries), self._unfolded(lse)
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        scale: float,
+        device: str,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `q`, `k` and `v`, all contiguous."""
+        kernels = self._open(device, q, v)
+        if not (q.numel() and len(self._mask.kinds)):
+            return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        idle_queries, idle_keys = self._idle(kernels, q, k)
+        q, grad_out = self._folded(q, idle_queries), self._folded(grad_out, idle_queries)
+        k, v = self._folded(k, idle_keys), self._folded(v, idle_keys)
+        out, lse = self._folded(out), self._folded(lse)
+        if grad_lse is not None:
+            grad_lse = self._folded(grad_lse[..., None], idle_queries)[..., 0]
+        with _without_autocast(q):
+            dq, dk, dv = kernels.backward(q, k, v, out, lse, grad_out, grad_lse, scale)
+        dk, dv = self._unfolded(dk, idle_keys), self._unfolded(dv, idle_keys)
+        return self._unfolded(dq, idle_queries), dk, dv
+
+    def _kernels_on(self, device: str) -> tuple[Backend, Attention]:
+        backend = get_backend(device)
+        if (kernels := self._kernels.get(backend)) is None:
+            kernels = self._kernels[backend] = backend.attention(self._mask)
+        return backend, kernels
+
+    def _open(self, device: str, q: Tensor, v: Tensor) -> Attention:
+        backend, kernels = self._kernels_on(device)
+        if (dtype := str(q.dtype).removeprefix("torch.")) not in kernels.dtypes:
+            raise TypeError(
+                f"q, k and v are {dtype}; attention on {backend.name} takes "
+                f"{' or '.join(kernels.dtypes)}. Convert them with .float(), "
+                "outside any torch.autocast to another type"
+            )
+        if (dim := max(q.shape[3], v.shape[3])) > kernels.max_head_dim:
+            raise ValueError(
+                f"the head size is {dim}; attention on {backend.name} takes at most "
+                f"{kernels.max_head_dim}. Use more and smaller heads"
+            )
+        return kernels
+
+    def _idle(
+        self, kernels: Attention, q: Tensor, k: Tensor
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The queries and the keys that the kernels read, though the mask has no use for them.
+
+        They are cleared on the way in and on the way out, since a weight of 0 does not stop a NaN.
+        """
+        key = kernels, q.shape[1], k.shape[1], q.device
+        if (found := self._padding.get(key)) is None:
+            queries = _idle_tokens(kernels.mask, 0, self._batch * q.shape[1], q.device)
+            keys = _idle_tokens(kernels.mask, 1, self._batch * k.shape[1], q.device)
+            found = self._padding[key] = queries, keys
+        return found
+
+    def _folded(self, tensor: Tensor, idle: Tensor | None = None) -> Tensor:
+        """Back ends know masks by head alone, so batch items with their own become more heads."""
+        tensor = tensor.resolve_neg()
+        return _cleared(tensor if self._batch == 1 else tensor.flatten(0, 1)[None], idle)
+
+    def _unfolded(self, tensor: Tensor, idle: Tensor | None = None) -> Tensor:
+        """A result that autograd does not take for a view, which could not be edited in place."""
+        tensor = _cleared(tensor, idle)
+        tensor = tensor if self._batch == 1 else tensor[0].unflatten(0, (self._batch, -1))
+        return tensor.contiguous() if tensor._base is None else tensor.contiguous().detach()
+
+
+_by_key: WeakValueDictionary[int, Plan] = WeakValueDictionary()
+
+
+def new_handle(plan: Plan) -> Tensor:
+    """A tensor that names a plan, and keeps it alive.
+
+    Custom operators take nothing but tensors and numbers. As a tensor, the name is an input of a
+    compiled graph, so a new mask compiles nothing, and autograd holds it until the backward pass.
+    It is random, so that a graph taken to another process finds no plan, rather than a wrong one.
+    """
+    key = secrets.randbits(63)
+    with torch.inference_mode(False):
+        handle = torch.tensor([key], device="cpu")
+    _by_key[key] = vars(handle)["plan"] = plan
+    return handle
+
+
+def find_plan(handle: Tensor) -> Plan:
+    """The plan that a handle names, or a copy of one."""
+    if (plan := _by_key.get(handle.tolist()[0])) is None:
+        raise RuntimeError(
+            "a compiled or saved graph uses a BlockMask that no longer exists; keep a reference to "
+            "it for as long as the graph runs, its backward pass included"
+        )
+    return plan
+
+
+def new_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for the output and for `lse`."""
+    statistics = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=statistics)
+
+
+def _idle_tokens(mask: TiledMask, axis: int, heads: int, device: torch.device) -> Tensor | None:
+    """Flags, (heads or 1, tokens, 1), for the unused tokens of an axis that lie in kept tiles."""
+    covered, used = (_for_heads(flags, heads) for flags in mask.usage(axis))
+    idle = covered & ~used
+    return torch.from_numpy(idle[:, :, None]).to(device) if idle.any() else None
+
+
+def _for_heads(flags: NDArray[np.bool_], heads: int) -> NDArray[np.bool_]:
+    """From a row for each plane to a row for each head, which may serve several planes."""
+    if len(flags) == 1:
+        return flags
+    common = math.lcm(len(flags), heads)
+    return np.asarray(
+        flags.repeat(common // len(flags), 0).reshape(heads, common // heads, -1).any(1)
+    )
+
+
+def _cleared(tensor: Tensor, idle: Tensor | None) -> Tensor:
+    return tensor if idle is None else torch.where(idle, 0, tensor)
+
+
+def _without_autocast(q: Tensor) -> AbstractContextManager[Any]:
+    """Autocast would narrow the products of a back end that computes with torch."""
+    is_on = q.is_cpu and torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=False) if is_on else nullcontext()

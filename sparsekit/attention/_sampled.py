@@ -1,0 +1,198 @@
+"""`mm_to_sparse`: chosen blocks of a product, as multi-resolution attention takes them.
+
+The whole batch is one block-diagonal BSR pattern, with the tokens of `b` for its rows and those of
+`a` for its columns. The pattern is data, so it is built inside the two custom operators, where
+`torch.compile` need not follow. Each of them is the other's derivative.
+"""
+
+from typing import Any, Final
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from sparsekit._custom_ops import receive, send
+from sparsekit._dense import check_dense
+from sparsekit.attention._arguments import autocast
+from sparsekit.kernels import get_backend
+
+_TOKENS: Final = 32
+_INDEX_TYPES: Final = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def mm_to_sparse(a: Tensor, b: Tensor, indices: Tensor, *, device: object = None) -> Tensor:
+    """Return the 32×32 blocks of ``bᵀ a`` that `indices` names, without forming the rest.
+
+    For ``t = indices[i, j]``, ``out[i, j] = b[i, t % b_blocks].T @ a[i, t // b_blocks]``. The
+    result is differentiable with respect to `a` and `b`, and works under ``torch.compile``.
+
+    Parameters
+    ----------
+    a, b : Tensor
+        Of shapes (batch, a_blocks, dim, 32) and (batch, b_blocks, dim, 32), with one real
+        floating-point type and on one device.
+    indices : Tensor
+        Integers of shape (batch, n), in any order and with repeats allowed. They are read on the
+        host, so the call waits for the device that holds them.
+    device : str or torch.device, optional
+        Where to compute. By default, where `a` and `b` are.
+
+    Returns
+    -------
+    Tensor
+        Of shape (batch, n, 32, 32), with the type and device of `a`. Sums are at least float32.
+
+    Raises
+    ------
+    IndexError
+        If an index is negative, or ``a_blocks * b_blocks`` or more.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sparsekit.attention import mm_to_sparse
+    >>> a, b = torch.randn(1, 2, 16, 32), torch.randn(1, 3, 16, 32)
+    >>> out = mm_to_sparse(a, b, torch.tensor([[5, 0]]))
+    >>> torch.allclose(out[0, 0], b[0, 2].T @ a[0, 1], atol=1e-5)
+    True
+    """
+    a, b = _checked(a, b, indices)
+    out: Tensor = _sample(a, b, indices, str(a.device if device is None else device))
+    return out
+
+
+@torch.library.custom_op("sparsekit::mm_to_sparse", mutates_args=())
+def _sample(a: Tensor, b: Tensor, indices: Tensor, device: str) -> Tensor:
+    backend, out = get_backend(device), _new_blocks(a, b, indices, device)
+    outline, order = _outline(indices, a.shape[1], b.shape[1])
+    if not (out.numel() and a.numel()):
+        return out.zero_()
+    left, right = (send(backend, _token_rows(factor), 1) for factor in (b, a))
+    samples = backend.pattern_of(outline).sample(left, right)
+    blocks = receive(backend, samples, out.view(1, -1), a).view(-1, _TOKENS**2)
+    torch.index_select(blocks, 0, order.argsort().to(a.device), out=out.view_as(blocks))
+    return out
+
+
+@torch.library.custom_op("sparsekit::sum_sampled_blocks", mutates_args=())
+def _sum_blocks(
+    blocks: Tensor, factor: Tensor, indices: Tensor, count: int, is_a: bool, device: str
+) -> Tensor:
+    """The gradient of `a` if `is_a`, or else of `b`: `count` blocks, from the other `factor`."""
+    backend, out = get_backend(device), _new_factor(blocks, factor, indices, count, is_a, device)
+    if not (out.numel() and blocks.numel()):
+        return out.zero_()
+    counts = (count, factor.shape[1]) if is_a else (factor.shape[1], count)
+    outline, order = _outline(indices, *counts)
+    pattern = backend.pattern_of(outline)
+    values = blocks.flatten(0, 1).index_select(0, order.to(blocks.device)).reshape(1, -1)
+    product = (pattern.T if is_a else pattern).multiply(
+        send(backend, values, 1), send(backend, _token_rows(factor), 1)
+    )
+    rows = receive(backend, product, out.view(1, -1, out.shape[2]), factor)
+    return out.copy_(rows.view(out.mT.shape).mT)
+
+
+def _new_blocks(a: Tensor, b: Tensor, indices: Tensor, device: str) -> Tensor:
+    return a.new_empty((*indices.shape, _TOKENS, _TOKENS))
+
+
+def _new_factor(
+    blocks: Tensor, factor: Tensor, indices: Tensor, count: int, is_a: bool, device: str
+) -> Tensor:
+    return factor.new_empty((factor.shape[0], count, *factor.shape[2:]))
+
+
+def _sample_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.device = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _sample_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b, indices), a_grad, b_grad = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        a_grad = _sum_blocks(grad, b, indices, a.shape[1], True, ctx.device)
+    if ctx.needs_input_grad[1]:
+        b_grad = _sum_blocks(grad, a, indices, b.shape[1], False, ctx.device)
+    return a_grad, b_grad, None, None
+
+
+def _sum_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, _, ctx.is_a, ctx.device = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (blocks, factor, indices), blocks_grad, factor_grad = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        a, b = (grad, factor) if ctx.is_a else (factor, grad)
+        blocks_grad = _sample(a, b, indices, ctx.device)
+    if ctx.needs_input_grad[1]:
+        factor_grad = _sum_blocks(blocks, grad, indices, factor.shape[1], not ctx.is_a, ctx.device)
+    return blocks_grad, factor_grad, None, None, None, None
+
+
+_sample.register_fake(_new_blocks)
+_sum_blocks.register_fake(_new_factor)
+_sample.register_autograd(_sample_backward, setup_context=_sample_context)
+_sum_blocks.register_autograd(_sum_backward, setup_context=_sum_context)
+
+
+def _outline(indices: Tensor, a_blocks: int, b_blocks: int) -> tuple[Any, Tensor]:
+    """A BSR matrix of zeros with a block for each index, and which index each of its blocks is."""
+    chosen, batch = indices.numpy(force=True).astype(np.int64), len(indices)
+    if (wrong := (chosen < 0) | (chosen >= a_blocks * b_blocks)).any():
+        i, j = np.argwhere(wrong)[0]
+        raise IndexError(
+            f"indices[{i}, {j}] is {chosen[i, j]}; expected at least 0 and less than a_blocks * "
+            f"b_blocks = {a_blocks} * {b_blocks}. Name a pair as a_block * b_blocks + b_block"
+        )
+    items = np.arange(batch)[:, None]
+    rows = (items * b_blocks + chosen % b_blocks).ravel()
+    columns = (items * a_blocks + chosen // b_blocks).ravel()
+    order = np.lexsort((columns, rows))
+    indptr = np.searchsorted(rows[order], np.arange(batch * b_blocks + 1))
+    zeros = np.broadcast_to(np.float32(0), (chosen.size, _TOKENS, _TOKENS))
+    shape = batch * b_blocks * _TOKENS, batch * a_blocks * _TOKENS
+    return scipy.sparse.bsr_array((zeros, columns[order], indptr), shape), torch.from_numpy(order)
+
+
+def _token_rows(factor: Tensor) -> Tensor:
+    """(1, tokens of the whole batch, dim), as the kernels take a factor."""
+    return factor.mT.reshape(1, -1, factor.shape[2])
+
+
+def _checked(a: Tensor, b: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`a` and `b`, cast if `torch.autocast` is on."""
+    for name, tensor in ("a", a), ("b", b), ("indices", indices):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}; expected a tensor. "
+                f"Use torch.as_tensor({name})"
+            )
+        check_dense(name, tensor)
+    if not (
+        (a.ndim, b.ndim, indices.ndim) == (4, 4, 2)
+        and a.shape[0] == b.shape[0] == indices.shape[0]
+        and a.shape[2] == b.shape[2]
+        and a.shape[3] == b.shape[3] == _TOKENS
+    ):
+        raise ValueError(
+            f"dimension mismatch: a has shape {tuple(a.shape)}, b {tuple(b.shape)} and indices "
+            f"{tuple(indices.shape)}; expected (batch, a_blocks, dim, {_TOKENS}), "
+            f"(batch, b_blocks, dim, {_TOKENS}) and (batch, n)"
+        )
+    a, b = autocast(a, b)
+    if a.dtype != b.dtype or not a.dtype.is_floating_point:
+        raise TypeError(
+            f"a is {a.dtype} and b is {b.dtype}; expected one real floating-point type. "
+            "Convert them with .to()"
+        )
+    if indices.dtype not in _INDEX_TYPES:
+        raise TypeError(f"indices is {indices.dtype}; expected integers. Use indices.long()")
+    if a.device != b.device:
+        raise ValueError(
+            f"a is on {a.device} and b on {b.device}; expected one device. Use b.to(a.device)"
+        )
+    return a, b
