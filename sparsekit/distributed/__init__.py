@@ -1,0 +1,28 @@
+"""The solvers across processes and machines, on `torch.distributed`.
+
+Each rank holds a run of consecutive rows, of the matrix and of every vector. Every call here is
+collective: all ranks make it, in one order and from one thread, and all get the same outcome.
+"""
+
+from sparsekit._extras import require
+
+require("torch")
+
+from sparsekit.distributed._files import load, load_vector, save_vector
+from sparsekit.distributed._matrix import DistributedMatrix, gather
+from sparsekit.distributed._ranks import RankError, Ranks
+from sparsekit.distributed._solver import Solver, solve
+from sparsekit.distributed._startup import init
+
+__all__ = [
+    "DistributedMatrix",
+    "RankError",
+    "Ranks",
+    "Solver",
+    "gather",
+    "init",
+    "load",
+    "load_vector",
+    "save_vector",
+    "solve",
+]

@@ -1,0 +1,89 @@
+"""The solvers' engine on a spread system, with each rank preconditioning its own block."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+
+from sparsekit.distributed._spanning import SpanningBackend
+from sparsekit.distributed._system import SpreadSurvey, SpreadSystem
+from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.solvers._diagonal import Diagonal
+from sparsekit.solvers._engine import Engine
+from sparsekit.solvers._krylov import Action
+from sparsekit.solvers._run import Setup
+from sparsekit.solvers._scaling import scale_by
+from sparsekit.solvers._strategy import Stage, Strategy
+from sparsekit.solvers._system import System
+from sparsekit.solvers.preconditioners import BY_NAME
+
+_LAST_HORIZON: Final = 3000
+
+
+class SpreadEngine(Engine):
+    """Every rank runs one, and all take the same turns, since all see the same sums."""
+
+    system: SpreadSystem
+    survey_type = SpreadSurvey
+
+    def _stages(self, strategy: Strategy) -> Iterator[Stage]:
+        yield from super()._stages(strategy)
+        # One process would have ended on factors of the whole.
+        if (self._method, self._preconditioner) == ("auto", "auto"):
+            reason = "a block may be singular where the whole is not"
+            yield Stage("gmres", None, reason, _LAST_HORIZON)
+            yield Stage("bicgstab", None, "it does not restart", _LAST_HORIZON)
+
+    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
+        return replace(super()._setup(stage, backend, dtype), backend=self.system.spanning(backend))
+
+    def _place(
+        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+    ) -> Callable[[int], Action] | None:
+        """Each block's preconditioner has its own scale, and is brought to that of the matrix."""
+        if stage.preconditioner is None:
+            return None
+        system, spanning = self.system, self.system.spanning(backend)
+        power = system.on(backend, dtype).power
+        with system.ranks.together(system.where):
+            if isinstance(self.given, System):
+                action = self.given.on(backend, dtype)
+                # It learns its scale from its first product.
+                return lambda _: _OnBlock(spanning, action, lambda: -action.power - power)
+            for_columns, own_power = self._on_block(stage, backend, dtype)
+            if stage.preconditioner != "jacobi":
+                return lambda k: _OnBlock(spanning, for_columns(k), lambda: own_power - power)
+            # As a Diagonal, it is folded into the methods' steps.
+            entries = backend.fetch(for_columns(1).diagonal)[0].copy()
+            diagonal = Diagonal(spanning, scale_by(entries, own_power - power), dtype)
+            return lambda _: diagonal
+
+    def _on_block(
+        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+    ) -> tuple[Callable[[int], Any], int]:
+        if not self.system.rows:
+            return lambda _: Diagonal(backend, np.zeros(0), dtype), 0
+        key = stage.preconditioner, stage.options
+        if self.given is None and key not in self._built:
+            kind = BY_NAME[str(stage.preconditioner)]
+            self._built[key] = kind(self.system.block, **dict(stage.options))
+        built: Any = self._built[key] if self.given is None else self.given
+        return built._on(backend, dtype)  # type: ignore[no-any-return]
+
+    def _keeps_symmetry(self) -> bool:
+        return not self.system.anywhere(not super()._keeps_symmetry())
+
+
+class _OnBlock:
+    """An action on each rank's own rows, times a power of two."""
+
+    def __init__(self, backend: SpanningBackend, action: Action, power: Callable[[], int]) -> None:
+        self._backend, self._action, self._power = backend, action, power
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
+        part = self._action.apply(x, out, against)
+        if power := self._power():
+            self._backend.combine(out, (2.0**power, out))
+            part = None if part is None else part * 2.0**power
+        return self._backend.sum(part)

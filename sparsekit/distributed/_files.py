@@ -1,0 +1,172 @@
+"""Reading a rank's own rows from a file, and writing what the ranks hold together."""
+
+import os
+from bisect import bisect_left
+from contextlib import closing
+from typing import Any, Final, Literal
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit._formats import CSRMatrix
+from sparsekit.distributed._matrix import DistributedMatrix, gather
+from sparsekit.distributed._startup import init
+from sparsekit.files._assemble import as_indices, check_entry_count, index_dtype
+from sparsekit.files._container import Container, ReadOptions
+from sparsekit.files._destination import Destination
+from sparsekit.files._detect import choose, open_container
+from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._hdf5.columns import Column
+from sparsekit.files._hdf5.reader import Hdf5File
+from sparsekit.files._hdf5.stored import StoredDense, StoredSparse
+from sparsekit.files._load import Source
+from sparsekit.files._save import write
+from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
+
+# Cuts at multiples of this keep whole any node of up to six unknowns, which preconditioners want.
+_NODES: Final = 60
+# Besides its entries, a row costs a solver about as much as this many more, for its vectors.
+_ROW_COST: Final = 4
+
+
+def load(
+    path: Source,
+    name: str | None = None,
+    *,
+    orientation: Literal["csr", "csc"] | None = None,
+    shape: tuple[int, int] | None = None,
+    follow_external: bool = False,
+) -> DistributedMatrix:
+    """Read a square CSR or CSC matrix from HDF5, each rank taking rows of about equal cost.
+
+    From CSR a rank reads its own rows and nothing else. From CSC it keeps only those, but has to
+    stream the whole file. The arguments are those of `sparsekit.load`.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse, sparsekit as sk
+    >>> from sparsekit import distributed
+    >>> path = tempfile.mkdtemp() + "/A.h5"
+    >>> sk.save(path, scipy.sparse.eye_array(4, format="csr"))
+    >>> distributed.load(path).shape
+    (4, 4)
+    """
+    ranks, options = init(), ReadOptions(orientation, shape, None, follow_external)
+    with ranks.together() as agree, closing(open_container(path, options)) as container:
+        name = choose(container, name)
+        info = container.describe(name)
+        agree(the_matrix_in_the_file=f"{name!r} of shape {info.shape} with {info.stored} entries")
+        rows = _read_share(container, name, ranks.rank, ranks.size)
+    return DistributedMatrix(rows)
+
+
+def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> NDArray[Any]:
+    """Read this rank's rows of a vector, or of several columns, that goes with `A`.
+
+    From a dense array in HDF5 nothing else is read. Any other file is read whole by every rank.
+
+    Examples
+    --------
+    >>> import tempfile, scipy.sparse, sparsekit as sk
+    >>> from sparsekit import distributed
+    >>> path = tempfile.mkdtemp() + "/system.h5"
+    >>> sk.save(path, scipy.sparse.eye_array(2, format="csr"), "A")
+    >>> sk.save(path, [3.0, 4.0], "b")
+    >>> distributed.load_vector(path, distributed.load(path), "b")
+    array([3., 4.])
+    """
+    with init().together(), closing(open_container(path, ReadOptions())) as container:
+        return read_rows(container, choose(container, name, dense_first=True), A.shape[0], A.rows)
+
+
+def save_vector(
+    path: str | os.PathLike[str], x: Any, name: str | None = None, **options: Any
+) -> None:
+    """Write a vector of which each rank has its rows. The options are those of `sparsekit.save`.
+
+    Rank 0 gathers it and replaces the file all at once, so no failure leaves a part of it.
+
+    Examples
+    --------
+    >>> import tempfile, sparsekit as sk
+    >>> from sparsekit import distributed
+    >>> path = tempfile.mkdtemp() + "/x.h5"
+    >>> distributed.save_vector(path, [1.0, 2.0])
+    >>> sk.load(path)
+    array([1., 2.])
+    """
+    whole = gather(x)
+    with init().together():
+        if whole is not None:
+            write(Destination.checked(path, name, **options), whole)
+
+
+def read_rows(container: Container, name: str, n: int, rows: slice) -> NDArray[Any]:
+    """Some `rows` of right-hand sides for `n` unknowns. A single row or column gives a vector."""
+    label = container.label_of(name)
+    with reading(label):
+        stored = container.stored(name) if isinstance(container, Hdf5File) else None
+        if isinstance(stored, StoredDense) and stored.info.shape[:1] == (n,):
+            part = stored.read_rows(rows.start, rows.stop)
+        else:
+            whole = container.read(name)
+            if whole.shape[:1] != (n,) and whole.shape != (1, n):
+                raise ValueError(f"its shape is {whole.shape}; expected {n:,} values or rows")
+            whole = whole if whole.shape[0] == n else whole.T
+            part = whole.tocsr()[rows].toarray() if scipy.sparse.issparse(whole) else whole[rows]
+    return np.array(part[:, 0] if part.shape[1:] == (1,) else part)
+
+
+def _read_share(container: Container, name: str, rank: int, size: int) -> Any:
+    label = container.label_of(name)
+    if not (isinstance(container, Hdf5File) and can_stream(container, name)):
+        raise ValueError(
+            f"{label} cannot be read in parts; expected a whole CSR matrix in HDF5. Make one with "
+            "'sparsekit convert FILE NEW.h5 --sparse-format csr'"
+        )
+    stored = container.stored(name)
+    assert isinstance(stored, StoredSparse)
+    assert stored.pointers is not None
+    if (shape := stored.info.shape)[0] != shape[1]:
+        raise ValueError(f"{label} has shape {shape}; expected a square matrix")
+    with reading(label):
+        for column in stored.columns:
+            column.check()
+        # The lengths of a CSC file's columns stand in for those of its rows.
+        start, stop = (_cut(stored.pointers, share, size) for share in (rank, rank + 1))
+        if not stored.by_columns:
+            return _read_csr(stored, stored.pointers, start, stop)
+    return stream(container, name, DEFAULT_MAX_MEMORY)[start:stop]
+
+
+def _cut(pointers: Column, shares: int, size: int) -> int:
+    """The row before which lie so many `shares` of the cost, by bisection on the disk."""
+
+    def cost(row: int) -> int:
+        return int(pointers.read(row, row + 1)[0]) + _ROW_COST * row
+
+    n = pointers.size - 1
+    if shares in (0, size):
+        return n * shares // size
+    step = _NODES if n >= 50 * _NODES * size else 1
+    return step * bisect_left(range(0, n - step, step), cost(n) * shares / size, key=cost)
+
+
+def _read_csr(stored: StoredSparse, pointers: Column, start: int, stop: int) -> Any:
+    n, entries = stored.info.shape[0], stored.values.size
+    ends = as_indices("indptr", pointers.read(start, stop + 1), np.dtype(np.int64))
+    first, last = int(ends[0]), int(ends[-1])
+    if stop == n:
+        check_entry_count(last, entries)
+    if not 0 <= first <= last <= entries or (first and not start):
+        raise ValueError(
+            f"rows {start:,} to {stop:,} point to entries {first:,} to {last:,}; expected pointers "
+            f"that rise from 0 to {entries:,}"
+        )
+    dtype = index_dtype(n, last - first)
+    nbytes = (last - first) * (stored.values.dtype.itemsize + dtype.itemsize)
+    require_memory(2 * nbytes, "this rank's rows", "use more machines")
+    indices = as_indices("indices", stored.minors.read(first, last), dtype)
+    arrays = stored.values.read(first, last), indices, as_indices("indptr", ends - first, dtype)
+    return CSRMatrix(arrays, shape=(stop - start, n))

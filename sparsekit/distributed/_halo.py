@@ -1,0 +1,119 @@
+"""A rank's rows, split by whose columns they refer to, and their product with a spread vector.
+
+The *block* has the entries in this rank's own columns. The *halo* is the elements of other ranks
+that the rest refer to, and the *coupling* has those entries: a column for each element of the halo,
+and a row for each row of the *edge*, which is the rows that have any. The *border* is the edge's
+rows whole and in their own order, with the halo's columns after this rank's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit.distributed._ranks import Counts, Ranks
+from sparsekit.distributed._wires import Wire
+from sparsekit.files._assemble import index_dtype
+from sparsekit.kernels.interface import Array, HostMatrix, Packed, Scalars, Vectors
+
+
+@dataclass(frozen=True)
+class Split:
+    """A copy of some rows, in local numbering. `halo` lists global columns in rising order."""
+
+    block: HostMatrix
+    coupling: HostMatrix
+    border: HostMatrix
+    edge: NDArray[Any]
+    halo: NDArray[Any]
+
+
+def split(matrix: HostMatrix, rows: range) -> Split:
+    """Split the `rows` of a square matrix, which come as CSR of its full width."""
+    is_own = (matrix.indices >= rows.start) & (matrix.indices < rows.stop)
+    foreign = np.flatnonzero(~is_own)
+    foreign_before = np.searchsorted(foreign, matrix.indptr)
+    edge = np.flatnonzero(np.diff(foreign_before))
+    halo, halo_columns = np.unique(matrix.indices[foreign], return_inverse=True)
+    own_columns = matrix.indices[is_own]
+    if own_columns.size:
+        own_columns -= rows.start
+    pointers = matrix.indptr - foreign_before
+    block = _csr(matrix.data[is_own], own_columns, pointers, len(rows))
+    pointers = np.append(foreign_before[edge], len(foreign))
+    coupling = _csr(matrix.data[foreign], halo_columns, pointers, len(halo))
+    whole = matrix[edge]
+    columns = whole.indices.astype(np.int64) - rows.start
+    columns[(columns < 0) | (columns >= len(rows))] = len(rows) + halo_columns
+    border = _csr(whole.data, columns, whole.indptr, len(rows) + len(halo))
+    return Split(block, coupling, border, edge, halo)
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Which of its elements a rank sends, in order, to whom, and from whom its halo comes."""
+
+    sent: NDArray[Any]
+    sends: Counts
+    receives: Counts
+
+
+def find_routes(ranks: Ranks, halo: NDArray[Any], cuts: NDArray[Any]) -> Routes:
+    """Tell each rank what is wanted of it. Rank i has the rows from `cuts[i]` to `cuts[i + 1]`."""
+    wanted = np.diff(np.searchsorted(halo, cuts))
+    receives, sends = (
+        {rank: count for rank, count in enumerate(counts.tolist()) if count}
+        for counts in (wanted, ranks.transpose(wanted))
+    )
+    requests = ranks.exchange(halo.astype(np.int64), receives, sends)()
+    return Routes(requests - cuts[ranks.rank], sends, receives)
+
+
+class HaloProduct:
+    """This rank's rows of `A x`. The block is multiplied while the halo is on its way."""
+
+    def __init__(
+        self, wire: Wire, routes: Routes, edge: NDArray[Any], block: Packed, coupling: Packed | None
+    ) -> None:
+        self._wire, self._routes, self._block, self._coupling = wire, routes, block, coupling
+        self._sent, self._edge = map(wire.backend.positions, (routes.sent, edge))
+
+    def multiply(self, dense: Array) -> Array:
+        """As `Packed.multiply`."""
+        arrival = self._send(dense)
+        out = self._block.multiply(dense)
+        self._add_coupling(arrival(), out)
+        return out
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
+        """As `Packed.apply`, returning this rank's part of the sum."""
+        arrival = self._send(self._columns(x))
+        part = self._block.apply(x, out, against)
+        added = self._add_coupling(arrival(), self._columns(out))
+        if against is None or added is None:
+            return part
+        return part + (self._columns(against)[self._edge].conj() * added).sum(0)
+
+    def _send(self, dense: Array) -> Callable[[], Array]:
+        return self._wire.exchange(dense[self._sent], self._routes.sends, self._routes.receives)
+
+    def _add_coupling(self, halo: Array, out: Array) -> Array | None:
+        if self._coupling is None:
+            return None
+        added = self._coupling.multiply(halo)
+        out[self._edge] += added
+        return added
+
+    def _columns(self, vectors: Vectors) -> Array:
+        """A single vector has one axis, along which NumPy gathers several times as fast."""
+        columns = self._wire.backend.columns(vectors)
+        return columns[:, 0] if columns.shape[1] == 1 else columns
+
+
+def _csr(data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any], width: int) -> HostMatrix:
+    dtype = index_dtype(len(indptr), width, len(data))
+    pattern = (array.astype(dtype, copy=False) for array in (indices, indptr))
+    return scipy.sparse.csr_array((data, *pattern), (len(indptr) - 1, width))

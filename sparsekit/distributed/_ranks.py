@@ -1,0 +1,217 @@
+"""What the ranks say to each other through host memory, and how they fail together."""
+
+import itertools
+import json
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike, NDArray
+
+from sparsekit.distributed._board import CAPACITY, Board, open_board
+from sparsekit.files._errors import FileFormatError, error_text
+from sparsekit.kernels.interface import Backend
+
+Counts: TypeAlias = Mapping[int, int]
+"""How many rows go to each of some ranks, or come from it, in the order of the ranks."""
+
+# The types in which one rank's error is raised on the others, the most specific first.
+_ERROR_TYPES: Final = (
+    *(FileFormatError, ValueError, TypeError, MemoryError, ImportError),
+    *(FileNotFoundError, FileExistsError, PermissionError, OSError, RuntimeError, Exception),
+)
+
+
+class RankError(RuntimeError):
+    """Another rank has died, has failed alone, or did not answer in time. The job cannot go on.
+
+    Examples
+    --------
+    >>> from sparsekit import distributed
+    >>> issubclass(distributed.RankError, RuntimeError)
+    True
+    """
+
+
+class Ranks:
+    """The processes of a job, as `init` returns them.
+
+    Attributes
+    ----------
+    rank, size : int
+        This process's number, and how many there are.
+    device : str
+        Where this rank iterates.
+    timeout : float
+        The seconds that it waits for another.
+    bytes_sent : int
+        What it has sent so far, not counting the transport's headers.
+
+    Examples
+    --------
+    >>> from sparsekit import distributed
+    >>> distributed.init().total([1.0, 2.0])
+    array([1., 2.])
+    """
+
+    def __init__(self, backend: Backend, timeout: float, hosts: Any, carries_devices: bool) -> None:
+        self.backend, self.device, self.timeout = backend, backend.name, timeout
+        self.rank: int = 0 if hosts is None else hosts.rank()
+        self.size: int = 1 if hosts is None else hosts.size()
+        self.bytes_sent = 0
+        self.carries_devices = carries_devices
+        """Whether torch's default group moves the device's arrays without the host."""
+        self.serials = itertools.count(1)
+        """Numbers for what the ranks make together, by which they check that they mean the same."""
+        self._hosts = hosts
+        self._board: Board | None = None
+        if self.size > 1:
+            self._board = open_board(self.each, self.rank, self.size, timeout)
+
+    def __repr__(self) -> str:
+        return f"<rank {self.rank} of {self.size}, on {self.device!r}>"
+
+    def total(self, part: ArrayLike) -> Any:
+        """Return the sum of every rank's `part`, which is the same on all, to the last bit."""
+        return self.each(part).sum(0)
+
+    def each(self, part: ArrayLike) -> NDArray[Any]:
+        """Return every rank's `part`, small and of one shape and type, along a new first axis."""
+        part = np.asarray(part)
+        if self._board is None or not 0 < part.nbytes <= CAPACITY:
+            # One round of messages, where gloo's ring takes two for each rank.
+            return self.transpose(np.repeat(part[None], self.size, axis=0))
+        self.bytes_sent += part.nbytes
+        with self.contact():
+            return self._board.each(part)
+
+    def transpose(self, outgoing: NDArray[Any]) -> NDArray[Any]:
+        """Send `outgoing[i]` to rank i, and return what came, in the same arrangement."""
+        if self.size == 1:
+            return outgoing
+        incoming = np.empty_like(outgoing)
+        self.bytes_sent += outgoing.nbytes // self.size * (self.size - 1)
+        with self.contact():
+            self._hosts.alltoall_base(_bytes(incoming), _bytes(outgoing), [], []).wait()
+        return incoming
+
+    def exchange(
+        self, outgoing: NDArray[Any], sends: Counts, receives: Counts
+    ) -> Callable[[], NDArray[Any]]:
+        """Start sending runs of rows to other ranks. The function returned waits for theirs."""
+        outgoing = np.ascontiguousarray(outgoing)
+        incoming = np.empty((sum(receives.values()), *outgoing.shape[1:]), outgoing.dtype)
+        self.bytes_sent += outgoing.nbytes
+        with self.contact():
+            pending = [self._hosts.recv(*run, 0) for run in _runs(incoming, receives)]
+            pending += [self._hosts.send(*run, 0) for run in _runs(outgoing, sends)]
+
+        def arrival() -> NDArray[Any]:
+            with self.contact():
+                while pending:
+                    pending.pop(0).wait()
+            return incoming
+
+        return arrival
+
+    @contextmanager
+    def together(self, where: str = "") -> Iterator[Callable[..., None]]:
+        """Run a block that talks to nobody. If it raises on any rank, every rank raises that.
+
+        The function yielded takes keywords whose values must be the same on all ranks.
+        """
+        settings: dict[str, str] = {}
+        failure, cause = None, None
+        try:
+            yield lambda **given: settings.update({key: str(given[key]) for key in given})
+        except Exception as error:
+            if self.size == 1:
+                raise
+            kind = next(i for i, kind in enumerate(_ERROR_TYPES) if isinstance(error, kind))
+            failure, cause = (kind, f"rank {self.rank}{where}: {error_text(error)}"), error
+        report = json.dumps([failure, settings]).encode()
+        digests = self.each([len(report), zlib.crc32(report)])
+        if (digests != digests[0]).any():
+            padded = np.frombuffer(report.ljust(digests[:, 0].max()), np.uint8)
+            shared = _first_error([json.loads(row.tobytes()) for row in self.each(padded)])
+            raise on_every_rank(shared) from cause
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Run a block that talks to the others, and hang up on them if this rank alone fails."""
+        try:
+            yield
+        except BaseException as error:
+            if not is_on_every_rank(error):
+                self.close()
+            raise
+
+    @contextmanager
+    def contact(self) -> Iterator[None]:
+        """Turn a failure of the transport into a `RankError`."""
+        if self._hosts is None and self.size > 1:
+            raise RankError("an earlier failure has cut this rank off; start the job again")
+        try:
+            yield
+        except RuntimeError as error:
+            # The frames hold the group, whose open connections would keep the others waiting.
+            traceback.clear_frames(error.__traceback__)
+            self.close()
+            raise RankError(
+                f"rank {self.rank} lost contact with another rank, which has died, failed, or not "
+                f"answered within {self.timeout:g} s. See its output; if it is merely slow, raise "
+                "the timeout"
+            ) from error
+
+    def close(self) -> None:
+        """Close the connections, so that a rank that waits for this one learns of it at once."""
+        if self._board is not None:
+            self._board.close()
+        hosts, self._hosts, self._board = self._hosts, None, None
+        if hosts is not None and dist.is_initialized():
+            with suppress(ValueError):  # The program has replaced the default group.
+                dist.destroy_process_group(hosts)
+
+
+def on_every_rank(error: Exception) -> Exception:
+    """`error`, marked as one that all ranks are about to raise."""
+    vars(error)["on_every_rank"] = True
+    return error
+
+
+def is_on_every_rank(error: BaseException) -> bool:
+    """Whether all ranks are raising `error`, and so are still in step."""
+    return "on_every_rank" in vars(error)
+
+
+def _first_error(reports: list[Any]) -> Exception:
+    for failure, _ in reports:
+        if failure:
+            error: Exception = _ERROR_TYPES[failure[0]](failure[1])
+            return error
+    first = reports[0][1]
+    rank, other = next((i, other) for i, (_, other) in enumerate(reports) if other != first)
+    if first.keys() != other.keys():
+        return RuntimeError(f"ranks 0 and {rank} are in different calls; all must make the same")
+    key = next(key for key in first if first[key] != other[key])
+    return ValueError(
+        f"{key.replace('_', ' ')} is {first[key]} on rank 0 and {other[key]} on rank {rank}; "
+        "expected the same on every rank"
+    )
+
+
+def _bytes(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(array.reshape(-1).view(np.uint8))
+
+
+def _runs(rows: NDArray[Any], counts: Counts) -> Iterator[tuple[list[torch.Tensor], int]]:
+    start = 0
+    for rank, count in counts.items():
+        run = rows[start : (start := start + count)]
+        if run.size:
+            yield [_bytes(run)], rank

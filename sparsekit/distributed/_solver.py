@@ -1,0 +1,175 @@
+"""`solve` and `Solver` for a `DistributedMatrix`: checks that the ranks agree, then the usual."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Final
+
+import numpy as np
+
+from sparsekit._dense import refuse_gradients
+from sparsekit.distributed._engine import SpreadEngine
+from sparsekit.distributed._matrix import DistributedMatrix, check_rows
+from sparsekit.distributed._ranks import on_every_rank
+from sparsekit.distributed._startup import init
+from sparsekit.solvers import PRECONDITIONERS, Preconditioner, SolveResult, _arguments
+from sparsekit.solvers._solver import _FixedSolver
+from sparsekit.solvers._system import check_finite
+
+_METHODS: Final = "auto", "cg", "gmres", "bicgstab", "minres"
+
+
+class Solver(_FixedSolver):
+    """A solver that is set up once, and then solves for any number of `b`. See `solve`.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> from sparsekit import distributed
+    >>> solver = distributed.Solver(distributed.DistributedMatrix(2 * scipy.sparse.eye_array(2)))
+    >>> solver.solve([2.0, 4.0]).x
+    array([1., 2.])
+    """
+
+    _engine_type = SpreadEngine
+    _engine: SpreadEngine
+
+    def __init__(
+        self,
+        A: DistributedMatrix,
+        *,
+        method: str = "auto",
+        preconditioner: Any = "auto",
+        rtol: float | None = None,
+        atol: float = 0.0,
+        maxiter: int | None = None,
+        restart: int = 30,
+        max_memory: float | None = None,
+        check: bool = True,
+    ) -> None:
+        self._ranks = ranks = init()
+        with ranks.together() as agree:
+            if not isinstance(A, DistributedMatrix):
+                raise TypeError(
+                    f"A is a {type(A).__name__}; expected a DistributedMatrix, made from this "
+                    "rank's rows or by distributed.load"
+                )
+            if method not in _METHODS:
+                raise ValueError(f"method is {method!r}; across ranks, expected one of {_METHODS}")
+            agree(the_matrix=A._serial, method=method, check=bool(check))
+        self._serial, M = f"number {next(ranks.serials)}", _own_preconditioner(A, preconditioner)
+        with ranks.together() as agree:
+            limits: Any = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "max_memory": max_memory}
+            choices: Any = {"method": method, "preconditioner": M, "restart": restart}
+            super().__init__(A._system, device=ranks.device, check=check, **choices, **limits)
+            engine = self._engine
+            agree(preconditioner=engine._preconditioner, restart=engine._restart)
+            agree(rtol=self._rtol, atol=self._atol, maxiter=self._maxiter)
+        # Machines differ in memory, and the budget decides which preconditioners are tried.
+        engine.survey.budget = ranks.each(float(engine.survey.budget)).min()
+
+    def solve(
+        self,
+        b: Any,
+        *,
+        x0: Any = None,
+        callback: Callable[[Any], object] | None = None,
+        progress: bool = False,
+    ) -> SolveResult:
+        """Solve ``A x = b``. The arguments and the result are those of `distributed.solve`."""
+        ranks, engine = self._ranks, self._engine
+        with ranks.together(engine.system.where) as agree:
+            agree(the_solver=self._serial)
+            refuse_gradients("b", b)
+            _arguments.callback(callback)
+            rhs = self._own_rows("b", b)
+            dtype = _arguments.solution_dtype(engine.system, engine.given, rhs)
+            if x0 is not None:
+                _arguments.first_guess(self._own_rows("x0", x0), rhs, dtype)
+            agree(the_type_of_x=dtype, the_shape_of_a_row_of_b=rhs.shape[1:])
+        with ranks.in_step():
+            # Being watched changes what a method sums and when, so all are watched if any is.
+            calls, draws = ranks.each([callback is not None, bool(progress)]).max(0)
+            if calls and callback is None:
+                callback = _ignore
+            return super().solve(b, x0=x0, callback=callback, progress=draws)
+
+    def _own_rows(self, name: str, value: Any) -> Any:
+        system = self._engine.system
+        rows = _arguments.bring(name, value, system, self._engine.backend)
+        check_rows(name, rows, len(system.rows))
+        check_finite(name, rows)
+        return rows
+
+    def _failure(self, result: SolveResult) -> Exception:
+        return on_every_rank(super()._failure(result))
+
+    def _progress_bar(self, rtol: float) -> AbstractContextManager[Callable[[int, float], None]]:
+        return nullcontext(_ignore) if self._ranks.rank else super()._progress_bar(rtol)
+
+
+def solve(
+    A: DistributedMatrix,
+    b: Any,
+    *,
+    x0: Any = None,
+    callback: Callable[[Any], object] | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> SolveResult:
+    """Solve ``A x = b`` across the ranks, and verify the answer, as `sparsekit.solve` does.
+
+    Every rank gets the same status, iteration count and residual, which is the true one of the
+    whole system, in double precision. Bad input on any rank raises the same error on all.
+
+    Parameters
+    ----------
+    A : DistributedMatrix
+    b, x0 : array_like or tensor
+        This rank's rows, ``A.rows``. The result's ``x`` has the same. There are no gradients.
+    callback : callable, optional
+        Called after each step with this rank's rows of `x`. Any of the ranks may have one.
+    progress : bool
+        Whether rank 0 draws a progress bar.
+    method : {"auto", "cg", "gmres", "bicgstab", "minres"}
+    preconditioner : str, None, callable or linear operator
+        Any of `sparsekit.solve`'s names, which each rank applies to its own diagonal block. Or an
+        approximation to the inverse of ``A.diagonal_block()``, or better a class or function that
+        makes one from it, so that a failure on one block reaches all ranks.
+    rtol, atol, maxiter, restart, max_memory, check
+        As for `sparsekit.solve`.
+
+    Raises
+    ------
+    ConvergenceError
+        On every rank, if the solve fails and `check` is true.
+    RankError
+        If another rank dies, or does not answer within the timeout given to `init`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> from sparsekit import distributed
+    >>> rows = scipy.sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(50, 50))
+    >>> A = distributed.DistributedMatrix(rows)
+    >>> result = distributed.solve(A, A @ np.ones(50))
+    >>> result.converged, result.method, np.allclose(result.x, 1)
+    (True, 'cg', True)
+    """
+    return Solver(A, **options).solve(b, x0=x0, callback=callback, progress=progress)
+
+
+def _own_preconditioner(A: DistributedMatrix, given: Any) -> Any:
+    """Built, if it is a class or a function. A rank with no rows takes the others' kind."""
+    system = A._system
+    with system.ranks.together(system.where):
+        if system.rows and (isinstance(given, type) or (callable(given) and not np.shape(given))):
+            given = given(A.diagonal_block())
+    names = None, *PRECONDITIONERS
+    name = given.name if isinstance(given, Preconditioner) else given
+    kind = names.index(name) if isinstance(name, str | None) and name in names else len(names)
+    kind = system.ranks.each(kind if system.rows else 0).max()
+    return given if system.rows else (*names, np.empty((0, 0), A.dtype))[kind]
+
+
+def _ignore(*_: Any) -> None:
+    pass

@@ -1,0 +1,143 @@
+"""A matrix spread over the ranks, as the solvers' outer loop and `"auto"` see it."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit._multiply import host_product
+from sparsekit.distributed._halo import HaloProduct, Routes, Split
+from sparsekit.distributed._ranks import Ranks
+from sparsekit.distributed._spanning import SpanningBackend
+from sparsekit.distributed._wires import wire_for
+from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
+from sparsekit.solvers._scaling import largest, norm, scale_by
+from sparsekit.solvers._survey import FactorCost, Survey
+from sparsekit.solvers._system import SparseSystem, System
+
+
+class SpreadSystem(System):
+    """Its vectors are this rank's `rows` of them, and its norms and sums are those of the whole."""
+
+    def __init__(self, ranks: Ranks, n: int, rows: range, split: Split, routes: Routes) -> None:
+        super().__init__("A", (n, n), split.block.dtype)
+        self.ranks, self.rows, self.split, self.routes = ranks, rows, split, routes
+        size = ranks.each(max(largest(split.block.data), largest(split.coupling.data))).max()
+        self.block = _Block(split.block, size)
+        self._spanning: dict[Backend, SpanningBackend] = {}
+
+    @property
+    def where(self) -> str:
+        """For `Ranks.together`, when an error may number the rows from this rank's first."""
+        return f", whose rows count from {self.rows.start}" if self.rows.start else ""
+
+    def spanning(self, backend: Backend) -> SpanningBackend:
+        """`backend` together with its like on the other ranks."""
+        if backend not in self._spanning:
+            self._spanning[backend] = SpanningBackend(wire_for(self.ranks, backend), self.n)
+        return self._spanning[backend]
+
+    def norm(self, vector: NDArray[Any]) -> float:
+        return math.hypot(*self.ranks.each(norm(vector)))
+
+    def total(self, part: Any) -> Any:
+        return self.ranks.total(part).item()
+
+    def multiply(self, dense: NDArray[Any]) -> NDArray[Any]:
+        """The product on the host, for an operand of the result's type."""
+        return self._multiply(self.split.block, self.split.border, dense)
+
+    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+        rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
+        products = [self.multiply(row) for row in rows]
+        return products[0][None] if len(products) == 1 else np.stack(products)
+
+    def magnitudes(self, x: NDArray[Any]) -> NDArray[Any]:
+        block, border = (
+            matrix._with_data(np.abs(matrix.data), copy=False)
+            for matrix in (self.split.block, self.split.border)
+        )
+        return self._multiply(block, border, np.abs(x).astype(float))
+
+    def diagonal(self) -> NDArray[Any]:
+        return self.block.diagonal()
+
+    def entries(self) -> None:
+        return None
+
+    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> "SpreadAction":
+        split = self.split
+        with self.ranks.together():
+            block: Any = self.block.on(backend, dtype)
+            values = split.coupling.data.astype(np.result_type(self.dtype, dtype))
+            scaled = split.coupling._with_data(scale_by(values, block.power), copy=False)
+            coupling = backend.pack(scaled, dtype, "auto") if values.size else None
+            wire = wire_for(self.ranks, backend)
+            product = HaloProduct(wire, self.routes, split.edge, block.packed, coupling)
+        return SpreadAction(product, self.spanning(backend), block.power)
+
+    def _multiply(self, block: HostMatrix, border: HostMatrix, dense: NDArray[Any]) -> NDArray[Any]:
+        """Each row is summed in SciPy's order, which near the rounding level decides a verdict."""
+        routes = self.routes
+        arrival = self.ranks.exchange(dense[routes.sent], routes.sends, routes.receives)
+        out, halo = host_product(block, dense), arrival()
+        if border.nnz:
+            out[self.split.edge] = host_product(border, np.concatenate([dense, halo]))
+        return out
+
+
+class SpreadAction:
+    """`2**power` times the matrix, on the devices of all ranks."""
+
+    def __init__(self, product: HaloProduct, backend: SpanningBackend, power: int) -> None:
+        self.product, self._backend, self.power = product, backend, power
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
+        return self._backend.sum(self.product.apply(x, out, against))
+
+
+class _Block(SparseSystem):
+    """The diagonal block. On a device it takes the scale of the whole, whose `largest` is given."""
+
+    def __init__(self, matrix: HostMatrix, largest: float) -> None:
+        super().__init__("this rank's block of A", matrix)
+        self._largest = largest
+
+
+class SpreadSurvey(Survey):
+    """The facts about the whole matrix that a few reductions give. It is never factored."""
+
+    system: SpreadSystem
+
+    @cached_property
+    def _diagonal(self) -> tuple[bool, bool, float]:
+        diagonal, each = self.system.diagonal(), self.system.ranks.each
+        sizes = np.abs(diagonal[diagonal != 0]).astype(float)
+        facts = diagonal.all(), (diagonal.real > 0).all(), (diagonal.real < 0).all()
+        full, positive, negative = map(bool, each(facts).min(0))
+        most, least = each([sizes.max(initial=0), -sizes.min(initial=math.inf)]).max(0).tolist()
+        return full, positive or negative, most / -least or 1.0
+
+    @cached_property
+    def value_bytes(self) -> float:
+        return float(self.system.ranks.each(self.system.block.entries().data.nbytes).max())
+
+    @cached_property
+    def envelope(self) -> FactorCost:
+        return FactorCost(math.inf, math.inf)
+
+    def can_factor(self, operations: float = math.inf) -> bool:
+        return False
+
+    def least_residual(self, b: NDArray[Any], dtype: np.dtype[Any]) -> float:
+        """From rows of zeros, and from the mean of `b` if `A` is Hermitian and annihilates it."""
+        system, ones = self.system, np.ones(len(b))
+        sizes, sums = system.magnitudes(ones), system.product(ones[None])[0]
+        bound = system.norm(b[sizes == 0])
+        leaks = system.anywhere((np.abs(sums) > 4 * np.finfo(dtype).eps * sizes).any())
+        if leaks or not self.hermitian:
+            return bound
+        total = system.total(b.sum(dtype=np.promote_types(b.dtype, float)))
+        return max(bound, float(abs(total)) / math.sqrt(self.n))

@@ -1,0 +1,88 @@
+"""The two ways in which a device's arrays travel between ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparsekit.distributed._ranks import Counts, Ranks
+from sparsekit.kernels.interface import Array, Backend
+
+
+class Wire(ABC):
+    """Between `backend` here and the like device of every other rank."""
+
+    steps_per_read = 1
+
+    def __init__(self, ranks: Ranks, backend: Backend) -> None:
+        self.ranks, self.backend = ranks, backend
+
+    def totals(self, parts: Sequence[Array]) -> list[Array]:
+        """The sum of each of some small arrays over the ranks, by one reduction."""
+        joined, start, totals = self._joined_totals(parts), 0, []
+        for part in parts:
+            total = joined[start : (start := start + prod(part.shape))].reshape(part.shape)[()]
+            totals.append(total if total.dtype == part.dtype else total.real)
+        return totals
+
+    @abstractmethod
+    def exchange(self, outgoing: Array, sends: Counts, receives: Counts) -> Callable[[], Array]:
+        """`Ranks.exchange` for arrays of the device."""
+
+    @abstractmethod
+    def _joined_totals(self, parts: Sequence[Array]) -> Array: ...
+
+
+def wire_for(ranks: Ranks, backend: Backend) -> Wire:
+    """The quickest wire that there is."""
+    is_direct = ranks.carries_devices and backend is ranks.backend
+    return (_Direct if is_direct else _ThroughHost)(ranks, backend)
+
+
+class _ThroughHost(Wire):
+    """Through host memory. The host waits for each sum."""
+
+    def exchange(self, outgoing: Array, sends: Counts, receives: Counts) -> Callable[[], Array]:
+        arrival = self.ranks.exchange(self.backend.to_host(outgoing), sends, receives)
+        return lambda: self.backend.to_device(arrival())
+
+    def _joined_totals(self, parts: Sequence[Array]) -> Array:
+        joined = np.concatenate([self.backend.to_host(part) for part in parts], axis=None)
+        return self.backend.to_device(self.ranks.total(joined))
+
+
+class _Direct(Wire):
+    """By the device's own collectives, which it queues like kernels, so the host runs ahead.
+
+    Halos go by all-to-all, since Neuron has no point-to-point calls. NCCL skips the empty pairs.
+    """
+
+    def __init__(self, ranks: Ranks, backend: Backend) -> None:
+        super().__init__(ranks, backend)
+        self.steps_per_read = backend.steps_per_read
+
+    def exchange(self, outgoing: Tensor, sends: Counts, receives: Counts) -> Callable[[], Tensor]:
+        ranks, outgoing = self.ranks, outgoing.contiguous()
+        incoming = outgoing.new_empty((sum(receives.values()), *outgoing.shape[1:]))
+        come, go = ([side.get(rank, 0) for rank in range(ranks.size)] for side in (receives, sends))
+        ranks.bytes_sent += outgoing.nbytes
+        with ranks.contact():
+            pending = dist.all_to_all_single(incoming, outgoing, come, go, async_op=True)
+
+        def arrival() -> Tensor:
+            with ranks.contact():
+                pending.wait()
+            return incoming
+
+        return arrival
+
+    def _joined_totals(self, parts: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat([part.reshape(-1) for part in parts])
+        self.ranks.bytes_sent += joined.nbytes
+        with self.ranks.contact():
+            dist.all_reduce(joined)
+        return joined

@@ -1,0 +1,193 @@
+"""Attention over several devices, which to the front end looks like one device's.
+
+Every device is sent its operands before any is launched, and all are launched before any result is
+fetched. No shard needs another's scores, so only the gradients of shared keys are summed, in order.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsekit.kernels.interface import Attention, Backend
+from sparsekit.kernels.masks import TiledMask
+from sparsekit.sharding._balance import Lines, balance, count, heaviest, listed, widened
+from sparsekit.sharding._report import Shard
+
+_ALL: Final = slice(None)
+# Query heads stay with the others of their key head unless that costs this much in balance.
+_WORTH_COPYING_KEYS: Final = 1.1
+
+
+class _Job(NamedTuple):
+    """A shard that keeps some tile, and where its queries and keys lie in the whole tensors."""
+
+    shard: Shard
+    backend: Backend
+    kernels: Attention
+    queries: tuple[Any, ...]
+    keys: tuple[Any, ...]
+    key_gradients: tuple[Any, ...]
+    """Where its gradients are added, among `copies` of each key head."""
+
+
+class _Deal(NamedTuple):
+    shards: list[Shard]
+    jobs: list[_Job]
+    copies: int = 1
+
+
+class ShardedAttention(Attention):
+    """`shards` are those of the latest deal."""
+
+    def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
+        whole = backends[0].attention(mask)
+        self.dtypes, self.max_head_dim, self.mask = whole.dtypes, whole.max_head_dim, whole.mask
+        self.backends = backends
+        self.shards: list[Shard] = []
+        # The caller's blocks are dealt out, unless they would cut through the kernels' tiles.
+        self._blocks = self.mask if mask.block_size % self.mask.block_size else mask
+
+    @abstractmethod
+    def _deal(self, heads: int, kv_heads: int) -> _Deal: ...
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        deal = self._deal(q.shape[1], k.shape[1])
+        results = self._run(deal, lambda kernels: partial(kernels.forward, scale=scale), q, k, v)
+        out = q.new_zeros((*q.shape[:3], v.shape[3]))
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=_sum_dtype(q))
+        for job, (own_out, own_lse) in zip(deal.jobs, results, strict=True):
+            out[job.queries], lse[job.queries] = own_out, own_lse
+        return out, lse
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        deal, others = self._deal(q.shape[1], k.shape[1]), (out, lse, grad_out, grad_lse)
+        results = self._run(
+            deal, lambda kernels: partial(kernels.backward, scale=scale), q, k, v, *others
+        )
+        dq, heads = q.new_zeros(q.shape), k.shape[1] * deal.copies
+        dk, dv = (x.new_zeros((len(x), heads, *x.shape[2:]), dtype=_sum_dtype(q)) for x in (k, v))
+        for job, (own_dq, own_dk, own_dv) in zip(deal.jobs, results, strict=True):
+            dq[job.queries] = own_dq
+            dk[job.key_gradients] += own_dk
+            dv[job.key_gradients] += own_dv
+        if deal.copies > 1:
+            dk, dv = (x.unflatten(1, (-1, deal.copies)).sum(2) for x in (dk, dv))
+        return dq, dk.to(q.dtype), dv.to(q.dtype)
+
+    def _run(
+        self,
+        deal: _Deal,
+        step: Callable[[Attention], Callable[..., tuple[Tensor, ...]]],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *by_query: Tensor | None,
+    ) -> list[list[Tensor]]:
+        """Each job's results, brought to where `q` lies."""
+        self.shards, here = deal.shards, q.device
+        if not self.backends[0].copies_to_siblings:
+            q, k, v = q.cpu(), k.cpu(), v.cpu()
+            by_query = tuple(None if x is None else x.cpu() for x in by_query)
+        operands = []
+        for job in deal.jobs:
+            own = q[job.queries], k[job.keys], v[job.keys]
+            others = (None if x is None else x[job.queries] for x in by_query)
+            there = job.backend.tensor_device
+            operands.append([None if x is None else x.to(there) for x in (*own, *others)])
+        results = []
+        for job, own_operands in zip(deal.jobs, operands, strict=True):
+            result, job.shard._stopwatch = job.backend.timed(
+                partial(step(job.kernels), *own_operands)
+            )
+            results.append(result)
+        if not self.backends[0].copies_to_siblings:
+            for job in deal.jobs:
+                job.shard.seconds  # noqa: B018  A device with no clock is timed by this wait.
+            results = [tuple(x.cpu() for x in result) for result in results]
+        return [[x.to(here) for x in result] for result in results]
+
+
+class ByRows(ShardedAttention):
+    """Each device has some block rows of queries in every head, and all the keys."""
+
+    def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
+        super().__init__(backends, mask)
+        blocks, jobs = self._blocks, []
+        deal = balance(blocks.kept_per_row.sum(0), len(backends))
+        for backend, rows in zip(backends, deal, strict=True):
+            own, queries = (
+                blocks.select(rows=listed(rows)),
+                widened(rows, blocks.block_size, mask.shape[0]),
+            )
+            self.shards.append(shard := Shard(backend.name, own.shape, len(own.kinds), queries))
+            if shard.nnz:
+                where = (_ALL, _ALL, _index(queries)), (_ALL,), (_ALL,)
+                jobs.append(_Job(shard, backend, backend.attention(own), *where))
+        self._only_deal = _Deal(self.shards, jobs)
+
+    def _deal(self, heads: int, kv_heads: int) -> _Deal:
+        return self._only_deal
+
+
+class ByHeads(ShardedAttention):
+    """Each device has some groups: runs of query heads that read one key head."""
+
+    def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
+        super().__init__(backends, mask)
+        self._deals: dict[tuple[int, int], _Deal] = {}
+
+    def _deal(self, heads: int, kv_heads: int) -> _Deal:
+        if (heads, kv_heads) not in self._deals:
+            self._deals[heads, kv_heads] = self._new_deal(heads, kv_heads)
+        return self._deals[heads, kv_heads]
+
+    def _new_deal(self, heads: int, kv_heads: int) -> _Deal:
+        blocks = self._blocks
+        planes = np.arange(heads) * blocks.planes // heads
+        weights = blocks.kept_per_row.sum(1)[planes]
+        size, parts = _groups(weights, heads // kv_heads, len(self.backends))
+        deal = _Deal([], [], heads // kv_heads // size)
+        for backend, groups in zip(self.backends, parts, strict=True):
+            own = widened(groups, size, heads)
+            shard = Shard(backend.name, (count(own), *blocks.shape), int(weights[own].sum()), own)
+            deal.shards.append(shard)
+            if shard.nnz:
+                mask = blocks if blocks.planes == 1 else blocks.select(planes=planes[own])
+                keys = groups if deal.copies == 1 else listed(groups) // deal.copies
+                where = ((_ALL, _index(lines)) for lines in (own, keys, groups))
+                deal.jobs.append(_Job(shard, backend, backend.attention(mask), *where))
+        return deal
+
+
+def _groups(weights: Any, most: int, parts: int) -> tuple[int, list[Lines]]:
+    """The largest group, of a divisor of `most` heads, that balances well, and the deal of them."""
+    finest = balance(weights, parts)
+    for size in (size for size in range(most, 1, -1) if most % size == 0):
+        totals = weights.reshape(-1, size).sum(1)
+        deal = balance(totals, parts)
+        if heaviest(totals, deal) <= _WORTH_COPYING_KEYS * heaviest(weights, finest):
+            return size, deal
+    return 1, finest
+
+
+def _index(lines: Lines) -> Any:
+    return lines if isinstance(lines, slice) else torch.from_numpy(lines)
+
+
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

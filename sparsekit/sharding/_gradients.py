@@ -1,0 +1,29 @@
+"""The gradient of products that were taken piece by piece, out of torch's sight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsekit._operator import Operator
+
+
+def with_gradients(product: Tensor, operand: Tensor, factors: Sequence[Operator]) -> Tensor:
+    """`product`, made a function of the `operand` that the `factors` multiplied in turn."""
+    linked: Tensor = _Product.apply(operand, [product], factors)  # type: ignore[no-untyped-call]
+    return linked
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operand: Tensor, product: list[Tensor], factors: Any) -> Tensor:
+        # In a list, since torch would take a tensor for an input, and return a view of it.
+        ctx.factors, ctx.is_complex = factors, operand.is_complex()
+        return product[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for factor in reversed(ctx.factors):
+            grad = factor.H @ grad
+        return grad if ctx.is_complex else grad.real, None, None

@@ -1,0 +1,241 @@
+"""A matrix packed in shards, which to the first device looks like any that it packed itself."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import compress
+from math import gcd, prod
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit._extras import require
+from sparsekit.kernels.interface import (
+    Array,
+    Backend,
+    HostMatrix,
+    Packed,
+    Pattern,
+    Scalars,
+    Vectors,
+)
+from sparsekit.kernels.masks import spread
+from sparsekit.sharding._balance import Lines, balance, count, widened
+from sparsekit.sharding._hub import Hub, cast, new_sums, type_name
+from sparsekit.sharding._report import Shard
+
+# Cuts at multiples of these keep whole the blocks that back ends look for in a matrix: Trainium's
+# tiles of 128, and the nodes of up to four unknowns in a mesh.
+_ALIGNMENTS: Final = 384, 128, 12, 1
+
+
+class ShardedMatrix(Packed):
+    """A CSR or BSR matrix, cut along `axis`. A shard that gets no lines is reported, not packed."""
+
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        axis: int,
+        matrix: HostMatrix,
+        dtype: np.dtype[Any] | None,
+        layout: str,
+    ) -> None:
+        self.axis, self.shape, self.block_values = axis, matrix.shape, prod(matrix.data.shape[1:])
+        size = getattr(matrix, "blocksize", (1, 1))[axis]
+        steps = [alignment // gcd(alignment, size) for alignment in _ALIGNMENTS]
+        deal = balance(line_weights(matrix, axis), len(backends), steps)
+        self._is_used = [count(lines) > 0 for lines in deal]
+        self._is_used[0] |= not any(self._is_used)
+        self._parts: list[Packed] = []
+        self.shards: list[Shard] = []
+        taken = []
+        for backend, lines, is_used in zip(backends, deal, self._is_used, strict=True):
+            part, entries = _part(matrix, axis, lines)
+            own = widened(lines, size, matrix.shape[axis])
+            self.shards.append(Shard(backend.name, part.shape, part.data.size, own))
+            if is_used:
+                # With no blocks to go by, "auto" might choose a layout that the others have not.
+                own_layout = layout if part.nnz else part.format
+                self._parts.append(backend.pack(part, dtype, own_layout))
+                taken.append(entries)
+        used = list(compress(backends, self._is_used))
+        self.home, self.dtype = backends[0], self._parts[0].dtype
+        self.layout = "+".join(dict.fromkeys(part.layout for part in self._parts))
+        self.hub = Hub(used, [shard.lines for shard in self._used_shards], self.home)
+        self.entry_hub = Hub(used, taken, self.home)
+        self._outline = (
+            type(matrix),
+            matrix.indices[: matrix.indptr[-1]].copy(),
+            matrix.indptr.copy(),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def place(self, dense: Array) -> list[Array]:
+        """What each shard needs of an operand that is on the host or on the first device."""
+        return self.hub.cut(dense) if self.axis else self.hub.copy(dense)
+
+    def launch(self, pieces: Sequence[Array]) -> list[Array]:
+        """Start and time each shard's product, waiting for none."""
+        results = []
+        for backend, shard, part, piece in zip(
+            self.hub.backends, self._used_shards, self._parts, pieces, strict=True
+        ):
+            result, shard._stopwatch = backend.timed(partial(self._product, part, piece))
+            results.append(result)
+        return results
+
+    def narrow_type(self, dense: Array) -> str | None:
+        """The 16-bit type of a product by columns, whose terms stay in float32 until summed."""
+        is_narrow = self.dtype.name in ("float16", "bfloat16")
+        return (
+            self.dtype.name
+            if self.axis and is_narrow and type_name(dense) == self.dtype.name
+            else None
+        )
+
+    def multiply(
+        self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> Array:
+        if out is not None and out.dtype.itemsize > dense.dtype.itemsize:
+            dense = cast(dense, type_name(out))
+        product = self._gather(self.launch(self.place(dense)))
+        if narrow := self.narrow_type(dense):
+            product = cast(product, narrow)
+        product = self.home.to_device(product if alpha == 1 else _scaled(alpha, product))
+        if out is None:
+            return product
+        if beta != 0:
+            product = product + _scaled(beta, out)
+        if _is_wider(product.dtype, out.dtype):
+            raise TypeError(
+                f"out has dtype {out.dtype}, which cannot hold the {product.dtype} result"
+            )
+        out[...] = product
+        return out
+
+    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
+        home, pairs = self.home, zip(self._parts, self.place(self.home.columns(x)), strict=True)
+        product = self._gather([part.multiply(piece) for part, piece in pairs])
+        home.columns(out)[...] = home.to_device(product)
+        return None if against is None else home.dot(against, out)
+
+    def with_values(self, values: NDArray[Any]) -> "ShardedMatrix":
+        other, blocks = copy.copy(self), values.reshape(-1, self.block_values)
+        pairs = zip(self._parts, self.entry_hub.lines, strict=True)
+        other._parts = [part.with_values(blocks[entries].ravel()) for part, entries in pairs]
+        other.shards = list(map(copy.copy, self.shards))
+        return other
+
+    def unpack(self) -> HostMatrix:
+        kind, indices, indptr = self._outline
+        parts = [part.unpack().data for part in self._parts]
+        data = np.empty((len(indices), *parts[0].shape[1:]), parts[0].dtype)
+        for entries, values in zip(self.entry_hub.lines, parts, strict=True):
+            data[entries] = values
+        return kind((data, indices.copy(), indptr.copy()), self.shape)
+
+    def pattern(self) -> Pattern:
+        """As `Backend.pattern`."""
+        pairs = zip(self.hub.backends, self._parts, strict=True)
+        return _ShardedPattern(self, self.axis, [backend.pattern(part) for backend, part in pairs])
+
+    def _product(self, part: Packed, piece: Array) -> Array:
+        if not self.narrow_type(piece):
+            return part.multiply(piece)
+        return part.multiply(piece, new_sums(piece, (part.shape[0], *piece.shape[1:])))
+
+    def _gather(self, results: Sequence[Array]) -> Array:
+        return self.hub.add(results) if self.axis else self.hub.join(results)
+
+    @property
+    def _used_shards(self) -> list[Shard]:
+        return list(compress(self.shards, self._is_used))
+
+
+class _ShardedPattern(Pattern):
+    """Each call deals its values out anew. The transpose has the same shards, by the other axis."""
+
+    def __init__(self, matrix: ShardedMatrix, axis: int, parts: list[Pattern]) -> None:
+        self._matrix, self._axis, self._parts = matrix, axis, parts
+
+    @cached_property
+    def T(self) -> "_ShardedPattern":
+        return _ShardedPattern(self._matrix, 1 - self._axis, [part.T for part in self._parts])
+
+    def multiply(self, values: Array, dense: Array) -> Array:
+        matrix, hub, batch = self._matrix, self._matrix.hub, len(values)
+        size = matrix.block_values
+        name = type_name(dense)
+        if self._axis and dense.dtype.itemsize == 2:  # Terms that cancel must not be rounded first.
+            values, dense = cast(values, "float32"), cast(dense, "float32")
+        stored = matrix.entry_hub.cut(values.reshape(batch, values.shape[1] // size, size), 1)
+        pieces = hub.cut(dense, 1) if self._axis else hub.copy(dense)
+        results = [
+            part.multiply(own.reshape(batch, own.shape[1] * size), piece)
+            for part, own, piece in zip(self._parts, stored, pieces, strict=True)
+        ]
+        product = cast(hub.add(results), name) if self._axis else hub.join(results, 1)
+        return matrix.home.to_device(product)
+
+    def sample(self, left: Array, right: Array) -> Array:
+        matrix, hub, batch = self._matrix, self._matrix.hub, len(left)
+        size = matrix.block_values
+        lefts = hub.copy(left) if self._axis else hub.cut(left, 1)
+        rights = hub.cut(right, 1) if self._axis else hub.copy(right)
+        samples = [
+            part.sample(*pair) for part, *pair in zip(self._parts, lefts, rights, strict=True)
+        ]
+        blocks = [each.reshape(batch, each.shape[1] // size, size) for each in samples]
+        joined = matrix.entry_hub.join(blocks, 1)
+        return matrix.home.to_device(joined.reshape(batch, joined.shape[1] * size))
+
+
+def line_weights(matrix: HostMatrix, axis: int) -> NDArray[Any]:
+    """The entries or blocks in each row of them, or in each column."""
+    if not axis:
+        return np.asarray(np.diff(matrix.indptr))
+    width = matrix.shape[1] // getattr(matrix, "blocksize", (1, 1))[1]
+    return np.bincount(matrix.indices[: matrix.indptr[-1]], minlength=width)
+
+
+def _part(matrix: HostMatrix, axis: int, lines: Lines) -> tuple[HostMatrix, Lines]:
+    """Some rows or columns of blocks, numbered from 0, and which of the stored blocks they have."""
+    indptr, indices = matrix.indptr, matrix.indices[: matrix.indptr[-1]]
+    shape, blocksize = list(matrix.shape), getattr(matrix, "blocksize", (1, 1))
+    entries: Lines
+    if axis:
+        local = np.full(shape[1] // blocksize[1], -1, indices.dtype)
+        local[lines] = np.arange(count(lines))
+        indices = local[indices]
+        entries = np.flatnonzero(indices >= 0)
+        pointers = np.searchsorted(entries, indptr)
+    else:
+        starts, stops = indptr[:-1][lines], indptr[1:][lines]
+        pointers = np.append(0, np.cumsum(stops - starts))
+        if isinstance(lines, slice):
+            entries = slice(indptr[lines.start], indptr[lines.stop])
+        else:
+            entries = spread(starts, stops)[1]
+    shape[axis] = count(lines) * blocksize[axis]
+    arrays = matrix.data[entries], indices[entries], pointers.astype(indptr.dtype)
+    return type(matrix)(arrays, tuple(shape)), entries
+
+
+def _scaled(factor: complex, array: Array) -> Array:
+    """NumPy would widen bfloat16 for a real factor."""
+    with np.errstate(all="ignore"):
+        return (
+            factor * array
+            if isinstance(factor, complex)
+            else cast(factor * array, type_name(array))
+        )
+
+
+def _is_wider(dtype: Any, other: Any) -> bool:
+    if isinstance(dtype, np.dtype):
+        return not np.can_cast(dtype, other)
+    return bool(require("torch").promote_types(dtype, other) != other)

@@ -1,0 +1,205 @@
+"""`ShardedOperator`, and the `Pieces` of a dense array that stay on its devices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+
+from sparsekit._dense import as_array, check_dense, is_tracked
+from sparsekit._extras import is_tensor, require
+from sparsekit._multiply import native_array, product_dtype, result_shape
+from sparsekit._operator import Operator, needs_torch
+from sparsekit.kernels.interface import Array, Backend, HostMatrix, Packed, Pattern
+from sparsekit.sharding._hub import cast
+from sparsekit.sharding._matrix import ShardedMatrix
+from sparsekit.sharding._report import Shard
+
+_OPERAND_FORMS: Final = "copies", "rows"
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """A dense array that lies on the devices of a `ShardedOperator`.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        That of the whole.
+    arrays : tuple
+        What each shard that has any lines holds, as an array of its device.
+    form : {"copies", "rows", "terms"}
+        Whether each is the whole, some of its rows, or a term of the sum that it is.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> S = sk.shard(sk.from_dense([[2.0, 0.0], [0.0, 3.0]]), ["cpu", "cpu"])
+    >>> S.spmm(S.place([1.0, 1.0]))
+    Pieces(shape=(2,), arrays=(array([2.]), array([3.])), form='rows')
+    """
+
+    shape: tuple[int, ...]
+    arrays: tuple[Array, ...]
+    form: str
+    _matrix: ShardedMatrix = field(repr=False)
+    _given: Any = field(repr=False)
+    _factors: tuple[Operator, ...] | None = field(repr=False)
+    """What has multiplied the `_given` array so far, or None if any step was without gradients."""
+    _narrow_type: str | None = field(default=None, repr=False)
+    """The type to which a sum of wider terms is rounded."""
+
+    @property
+    def ndim(self) -> int:
+        """1 for a vector, and 2 for a matrix."""
+        return len(self.shape)
+
+    def _whole(self, to_host: bool) -> Array:
+        hub = self._matrix.hub
+        if self.form == "rows":
+            return hub.join(self.arrays, 0, to_host)
+        total = hub.add(self.arrays[:1] if self.form == "copies" else self.arrays, to_host)
+        return cast(total, self._narrow_type) if self._narrow_type else total
+
+
+class ShardedOperator(Operator):
+    """An `Operator` whose rows or columns lie on several devices. Make one with `shard`.
+
+    Its `device` is the first of them, where a solve keeps its vectors.
+
+    Examples
+    --------
+    >>> import sparsekit as sk
+    >>> S = sk.shard(sk.from_dense([[2.0, 0.0], [1.0, 3.0]]), ["cpu", "cpu"], "column_wise")
+    >>> S @ [1.0, 1.0], [shard.shape for shard in S.shards], S.T.policy
+    (array([2., 4.]), [(2, 1), (2, 1)], 'row_wise')
+    """
+
+    _packed: ShardedMatrix
+
+    def __init__(self, A: Any, backends: Sequence[Backend], axis: int, **options: Any) -> None:
+        self._backends, self._axis = backends, axis
+        super().__init__(A, backends[0].name, **options)
+
+    @property
+    def policy(self) -> str:
+        """``"row_wise"`` or ``"column_wise"``."""
+        return ("row_wise", "column_wise")[self._axis]
+
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        """One for each device that was given, in order."""
+        return tuple(self._packed.shards)
+
+    def place(self, B: Any) -> Pieces:
+        """Send each device what it needs of `B`: all of it, or by columns only its own rows.
+
+        Parameters
+        ----------
+        B : array_like, tensor or Pieces
+            Of shape (n,) or (n, k). A device that already has it shares its memory. `Pieces` that
+            are laid out as this matrix needs do not move.
+        """
+        if not isinstance(B, Pieces):
+            return self._place_whole("B", B)
+        result_shape(self, "B", B)
+        matrix, form = self._packed, _OPERAND_FORMS[self._axis]
+        if B.form == form and matrix.hub.is_like(B._matrix.hub, lines=form == "rows"):
+            return B
+        whole = B._whole(to_host=B._matrix.home is not matrix.home)
+        return replace(
+            B, arrays=tuple(matrix.place(whole)), form=form, _matrix=matrix, _narrow_type=None
+        )
+
+    def spmm(self, B: Any) -> Pieces:
+        """Launch the product with ``place(B)`` on every device, and return without waiting."""
+        placed, matrix = self.place(B), self._packed
+        results, form = tuple(matrix.launch(placed.arrays)), ("rows", "terms")[self._axis]
+        shape, given = (self.shape[0], *placed.shape[1:]), placed._given
+        factors = placed._factors
+        factors = (*factors, self) if factors is not None and is_tracked(given) else None
+        narrow_type = matrix.narrow_type(placed.arrays[0])
+        return Pieces(shape, results, form, matrix, given, factors, narrow_type)
+
+    def gather(self, pieces: Pieces) -> Any:
+        """Put `pieces` together, as the kind of array that was placed and where that lay."""
+        if not isinstance(pieces, Pieces):
+            raise TypeError(
+                f"pieces is a {type(pieces).__name__}; expected what spmm or place returned"
+            )
+        given, home = pieces._given, pieces._matrix.home
+        to_host = _is_on_host(given) or not home.copies_to_siblings
+        for shard in pieces._matrix.shards if to_host else ():
+            shard.seconds  # noqa: B018  A device with no clock of its own is timed by this wait.
+        whole = pieces._whole(to_host)
+        if not _is_on_host(given):
+            whole = home.like(given, home.to_device(whole))
+        elif is_tensor(given):
+            whole = _as_tensor(whole)
+        if pieces._factors is None or not is_tracked(given):
+            return whole
+        from sparsekit.sharding._gradients import with_gradients
+
+        return with_gradients(whole, given, pieces._factors)
+
+    def __repr__(self) -> str:
+        devices = ", ".join(shard.device for shard in self.shards)
+        return (
+            f"<ShardedOperator of shape {self.shape} and dtype {self.dtype}, {self.policy} on "
+            f"{devices}: {self.nnz} values in {self.nbytes} bytes>"
+        )
+
+    def _product(self, name: str, operand: Any, alpha: Any, beta: Any, out: Any) -> Any:
+        """A plain product goes straight to the devices, and not by way of the first."""
+        is_plain = out is None and (type(alpha), type(beta), alpha, beta) == (int, int, 1, 0)
+        if needs_torch(operand, out) or not is_plain:
+            return super()._product(name, operand, alpha, beta, out)
+        return self.gather(self.spmm(self._place_whole(name, operand)))
+
+    def _place_whole(self, name: str, given: Any) -> Pieces:
+        matrix, dense = self._packed, self._operand(name, given)
+        form, factors = _OPERAND_FORMS[self._axis], () if is_tracked(given) else None
+        return Pieces(tuple(dense.shape), tuple(matrix.place(dense)), form, matrix, given, factors)
+
+    def _operand(self, name: str, given: Any) -> Array:
+        """A checked NumPy array, or else an array of the first device."""
+        home = self._backend
+        given = given.detach() if is_tracked(given) else given
+        if not home.is_native(given):
+            dense = as_array(name, given)
+            dense = dense.astype(product_dtype(self.dtype, dense.dtype), copy=False)
+        elif not _is_on_host(given):
+            dense = native_array(home, name, given)
+        elif is_tensor(given):
+            check_dense(name, given)
+            dense = home.to_host(given)
+        else:
+            dense = given
+        result_shape(self, name, dense)
+        return dense
+
+    def _pack_matrix(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+        return ShardedMatrix(self._backends, self._axis, matrix, dtype, layout)
+
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return self._packed.pattern()
+
+    def _for_transpose(self) -> Operator:
+        """Each device gets the transpose of its own shard, so the two can pass pieces along."""
+        flipped = self._derived()
+        vars(flipped)["_axis"] = 1 - self._axis
+        return flipped
+
+
+def _is_on_host(given: Any) -> bool:
+    return str(getattr(given, "device", "cpu")) == "cpu"
+
+
+def _as_tensor(array: Any) -> Any:
+    if array.dtype.kind != "V":
+        return require("torch").from_numpy(array)
+    from sparsekit.kernels.interchange import to_torch  # It needs ml_dtypes, as bfloat16 does.
+
+    return to_torch(array)
