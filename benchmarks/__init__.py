@@ -1,0 +1,1 @@
+"""sparsekit against its peers. Run `python -m benchmarks [NAME ...]`."""

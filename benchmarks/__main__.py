@@ -1,0 +1,24 @@
+"""Run the suites: every module here that has a `run` function is one."""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import describe_machine
+
+
+def main() -> None:
+    modules = sorted(Path(__file__).parent.glob("*.py"))
+    suites = [path.stem for path in modules if "\ndef run(" in path.read_text(encoding="utf-8")]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(suites)}")
+    names = parser.parse_args().names or suites
+    if unknown := [name for name in names if name not in suites]:
+        parser.error(f"no suite is called {unknown[0]!r}; choose from {', '.join(suites)}")
+    print(describe_machine())
+    for name in names:
+        import_module(f"benchmarks.{name}").run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""`sk.solve` with no options on matrices from the public collections, against `spsolve`."""
+
+import csv
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+from scipy.sparse.linalg import spsolve
+
+import sparsekit as sk
+from benchmarks.harness import Table, duration, race
+
+
+def run() -> None:
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SPARSEKIT_TEST_DATA", default)) / "matrices"
+    if not folder.is_dir():
+        print(f"\nSkipping the collection: no {folder}; set SPARSEKIT_TEST_DATA")
+        return
+    table = Table(
+        "Collection matrices with no options: the slowest of b = A 1, all ones and random",
+        *("matrix", "unknowns", "solved by", "worst outcome", "`spsolve`", "`sk.solve`"),
+        *("of 3 `spsolve` + 20 ms", "CG or GMRES with `preconditioner='auto'`"),
+    )
+    with (folder / "INDEX.tsv").open() as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    for row in rows:
+        if row["rows"] == row["cols"] and row["field"] != "pattern" and row["empty_rows"] == "0":
+            matrix = scipy.io.mmread(folder / f"{row['name']}.mtx.gz", spmatrix=False)
+            _measure(table, row["name"], matrix.tocsr() * 1.0, row["solver"].partition("(")[0])
+
+
+def _measure(table: Table, name: str, S: Any, method: str) -> None:
+    A, n = sk.from_scipy(S), S.shape[0]
+    vectors = S @ np.ones(n), np.ones(n), np.random.default_rng(0).standard_normal(n)
+    results = [_checked(S, b, sk.solve(A, b, check=False)) for b in vectors]
+    contenders = {f"b{i}": partial(sk.solve, A, b, check=False) for i, b in enumerate(vectors)}
+    times = race({**contenders, "spsolve": partial(spsolve, S, vectors[0])}, None, 3, 0.02)
+    peer, ours = times.pop("spsolve"), max(times.values())
+    worst = max(results, key=lambda result: list(sk.Status).index(result.status))
+    iterative = _checked(S, vectors[0], sk.solve(A, vectors[0], method=method, check=False))
+    table.add(
+        *(name, f"{n:,}", ", ".join(sorted({result.method for result in results})), worst.status),
+        *(duration(peer), duration(ours), f"{ours / (3 * peer + 0.02):.0%}"),
+        f"{method}, {iterative.preconditioner}: {iterative.status} in {iterative.iterations}",
+    )
+
+
+def _checked(S: Any, b: Any, result: sk.SolveResult) -> sk.SolveResult:
+    if result.converged and not np.linalg.norm(b - S @ result.x) <= 1e-8 * np.linalg.norm(b):
+        raise AssertionError("a solve claims a residual that it does not have")
+    return result

@@ -1,0 +1,179 @@
+"""Loading, saving and streaming, against raw h5py, anndata and SciPy.
+
+The files go to the temporary folder (set TMPDIR to choose the disk), and are read back from the
+page cache, where a slow disk cannot hide any overhead.
+"""
+
+import multiprocessing
+import os
+import re
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import numpy as np
+import scipy.io
+import scipy.sparse
+
+import sparsekit as sk
+from benchmarks.harness import Table, close_to, duration, race, ratio
+
+ROW_LENGTH = 50
+ARRAYS = {"values": "data", "indices_1": "indices", "pointers_to_1": "indptr"}
+
+
+def run() -> None:
+    table = Table("Files", "work", "peer", "peer's time", "sparsekit", "speed-up", "remark")
+    with tempfile.TemporaryDirectory() as name:
+        for measure in (hdf5, streaming, compressed_anndata, matrix_market):
+            measure(table, Path(name))
+
+
+def hdf5(table: Table, folder: Path) -> None:
+    S, ours, raw = _banded(10**8), folder / "ours.h5", folder / "raw.h5"
+
+    def save_raw() -> Path:
+        with h5py.File(raw, "w") as file:
+            for key, attribute in ARRAYS.items():
+                file[key] = getattr(S, attribute)
+        with raw.open("rb+") as written:
+            os.fsync(written.fileno())
+        return raw
+
+    def save() -> Path:
+        ours.unlink(missing_ok=True)  # as mode "w" discards the peer's file
+        sk.save(ours, S)
+        return ours
+
+    def load_raw(path: Path = ours) -> list[Any]:
+        with h5py.File(path) as file:
+            return [file[key][:] for key in ARRAYS]
+
+    times = race({"peer": save_raw, "ours": save}, lambda path: _check_equal(load_raw(path), S))
+    _report(table, "save 10⁸ entries", "h5py and fsync", times)
+    raw.unlink()
+    times = race({"peer": load_raw, "ours": lambda: sk.load(ours)}, lambda A: _check_equal(A, S))
+    _report(table, "load 10⁸ entries", "h5py", times)
+    ours.unlink()
+
+
+def streaming(table: Table, folder: Path) -> None:
+    S, path = _banded(10**8), folder / "streamed.h5"
+    sk.save(path, S)
+    _stream(table, path, S, "contiguous", {"F @ x": False, "F.T @ y": True})
+    with sk.writer(path, S.shape[1], S.dtype) as writer:
+        for start in range(0, S.shape[0], 100_000):
+            writer.append(S[start : start + 100_000])
+    _stream(table, path, S, "chunked by `sk.writer`", {"F @ x": False})
+
+
+def _stream(table: Table, path: Path, S: Any, storage: str, products: dict[str, bool]) -> None:
+    """Time `products`, each transposed or not, on the file that holds `S`, and then remove it."""
+    budget, x = path.stat().st_size / 10 / 1e6, np.random.default_rng(1).random(S.shape[1])
+
+    # Without a chunk cache, HDF5 reads straight into the buffer.
+    with h5py.File(path, rdcc_nbytes=0) as file, sk.open(path, max_memory=budget) as F:
+        buffers = {key: _buffer_for(file[key]) for key in ARRAYS}
+
+        def read_raw() -> None:
+            """As fast as h5py goes: into buffers that stay in the cache, computing nothing."""
+            for key, buffer in buffers.items():
+                dataset = file[key]
+                for start in range(0, len(dataset), len(buffer)):
+                    part = buffer[: len(dataset) - start]
+                    dataset.read_direct(part, np.s_[start : start + len(part)])
+
+        for work, transposed in products.items():
+            streamed, matrix = (F.T, S.T) if transposed else (F, S)
+            close_to(matrix @ x, 1e-13)(streamed @ x)
+            times = race({"peer": read_raw, "ours": lambda streamed=streamed: streamed @ x})
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                growth = fresh.submit(_growth, path, budget, transposed).result()
+            rate = path.stat().st_size / times["ours"] / 1e9
+            remark = f"{rate:.1f} GB/s; {growth} with a budget of {budget:.0f} MB"
+            title = f"streamed `{work}`, 10⁸ entries, {storage}"
+            _report(table, title, "h5py, reading only", times, remark)
+    path.unlink()
+
+
+def compressed_anndata(table: Table, folder: Path) -> None:
+    S, path = _banded(2 * 10**7), folder / "counts.h5ad"
+    S.data = np.random.default_rng(2).geometric(0.4, S.nnz).astype(np.float32)
+    with h5py.File(path, "w") as file:
+        anndata.io.write_elem(file, "X", S, dataset_kwargs={"compression": "gzip"})
+
+    def read_peer() -> Any:
+        with h5py.File(path) as file:
+            return anndata.io.read_elem(file["X"])
+
+    times = race({"peer": read_peer, "ours": lambda: sk.load(path)}, lambda A: _check_equal(A, S))
+    _report(table, "load gzip AnnData, 2·10⁷ entries", "anndata", times)
+
+
+def matrix_market(table: Table, folder: Path) -> None:
+    S, path = _banded(10**7), folder / "clean.mtx"
+    scipy.io.mmwrite(path, S)
+    contenders = {
+        "peer": lambda: scipy.io.mmread(path, spmatrix=False),
+        "ours": lambda: sk.load(path),
+    }
+    times = race(contenders, lambda A: _check_equal(A.tocsr(), S))
+    _report(table, "load Matrix Market, 10⁷ entries", "`scipy.io.mmread`", times)
+
+
+def _banded(entries: int) -> Any:
+    """A square matrix with random values at random places near its diagonal."""
+    rng, n, widest_step = np.random.default_rng(0), entries // ROW_LENGTH, 100
+    indices = rng.integers(1, widest_step, (n, ROW_LENGTH), np.int32)
+    indices[:, 0] += np.linspace(0, n - ROW_LENGTH * widest_step, n, dtype=np.int32)
+    np.cumsum(indices, axis=1, out=indices)
+    pointers = np.arange(0, entries + 1, ROW_LENGTH, dtype=np.int32)
+    return scipy.sparse.csr_array((rng.random(entries), indices.ravel(), pointers), shape=(n, n))
+
+
+def _buffer_for(dataset: Any) -> Any:
+    """Half a page away from the file's bytes: some CPUs copy several times slower if just ahead."""
+    room = np.empty((1 << 20) + 4096, dataset.dtype)
+    offset = dataset.id.get_chunk_info(0).byte_offset if dataset.chunks else dataset.id.get_offset()
+    skip = (offset + 2048 - room.ctypes.data) % 4096 // room.itemsize
+    return room[skip : skip + (1 << 20)]
+
+
+def _check_equal(result: Any, S: Any) -> None:
+    parts = ARRAYS.values()
+    arrays = result if isinstance(result, list) else [getattr(result, part) for part in parts]
+    if not all(map(np.array_equal, arrays, (getattr(S, part) for part in parts))):
+        raise AssertionError("a matrix did not come back as it was written")
+
+
+def _growth(path: Path, budget: float, transposed: bool) -> str:
+    """How far one product raises the peak resident size of a new process, besides its result."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return "memory not measured"
+
+    def megabytes(field: str) -> float:
+        return int(re.findall(rf"{field}:\s*(\d+) kB", status.read_text())[0]) * 1024 / 1e6
+
+    def multiply(file: Path, x: Any) -> Any:
+        with sk.open(file, max_memory=budget) as F:
+            return (F.T if transposed else F) @ x
+
+    small = path.with_name("small.h5")  # loads the compiled kernels, which are no part of a budget
+    sk.save(small, _banded(10**6), overwrite=True)
+    multiply(small, np.ones(10**6 // ROW_LENGTH))
+    x = np.ones(sk.list_matrices(path)["/"].shape[1])
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = megabytes("VmRSS")
+    y = multiply(path, x)
+    return (
+        f"grows {megabytes('VmHWM') - before:.0f} MB, the result's {y.nbytes / 1e6:.0f} included,"
+    )
+
+
+def _report(table: Table, work: str, peer: str, times: dict[str, float], remark: str = "") -> None:
+    speedup = ratio(times["peer"] / times["ours"])
+    table.add(work, peer, duration(times["peer"]), duration(times["ours"]), speedup, remark)
