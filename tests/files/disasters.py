@@ -63,6 +63,7 @@ def press_ctrl_c(save, path):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     sys.setprofile(profile)
     try:
         save(path)
