@@ -7,7 +7,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._operator import Operator
-from sparsekit.files._errors import require_memory
+from sparsekit.files._memory import require_memory
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.cpu.integrals import LANES
 from sparsekit.kernels.cpu.staircase import Panels

@@ -7,7 +7,8 @@ from typing import Any
 
 from sparsekit.files._container import Container, MatrixInfo, ReadOptions
 from sparsekit.files._detect import open_container
-from sparsekit.files._errors import available_memory, reading
+from sparsekit.files._errors import reading
+from sparsekit.files._memory import available_memory
 from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
 
 # A command holds about this many copies of a matrix that it has loaded.

@@ -30,7 +30,7 @@ from sparsekit.files._container import ROOT, Container
 from sparsekit.files._conversion import as_format
 from sparsekit.files._destination import Destination
 from sparsekit.files._detect import choose
-from sparsekit.files._errors import require_memory
+from sparsekit.files._memory import require_memory
 from sparsekit.files._save import check_room, write
 from sparsekit.solvers import METHODS, PRECONDITIONERS
 

@@ -16,11 +16,12 @@ from sparsekit.files._assemble import as_indices, check_entry_count, index_dtype
 from sparsekit.files._container import Container, ReadOptions
 from sparsekit.files._destination import Destination
 from sparsekit.files._detect import choose, open_container
-from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._errors import reading
 from sparsekit.files._hdf5.columns import Column
 from sparsekit.files._hdf5.reader import Hdf5File
 from sparsekit.files._hdf5.stored import StoredDense, StoredSparse
 from sparsekit.files._load import Source
+from sparsekit.files._memory import require_memory
 from sparsekit.files._save import write
 from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
 

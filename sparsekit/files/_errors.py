@@ -1,4 +1,4 @@
-"""What goes wrong with files: damage, and sizes that memory cannot hold."""
+"""One error for whatever is wrong with a file's content, whichever library finds it."""
 
 import csv
 import errno
@@ -7,10 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import psutil
+from contextlib import contextmanager
 
 # The ways in which h5py, zipfile, the decompressors and SciPy's parsers report bytes that make
 # no sense to them.
@@ -27,8 +24,6 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_ALWAYS_FITS = 1 << 24
 
 
 class FileFormatError(ValueError):
@@ -59,12 +54,17 @@ def reading(label: str) -> Iterator[None]:
     except MemoryError as error:
         raise MemoryError(f"{label}: {error}") from error
     except _DAMAGE as error:
-        # EINVAL is a seek to a nonsensical offset; any other code is the system's own trouble.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        if _is_the_systems_fault(error):
             raise
         raise FileFormatError(
             f"{label}: the file is damaged or truncated ({error}); fetch or write it again"
         ) from error
+
+
+def _is_the_systems_fault(error: Exception) -> bool:
+    if isinstance(error, OSError):  # EINVAL is a seek to a nonsensical offset
+        return error.errno not in (None, errno.EINVAL)
+    return str(error) == "can't start new thread"
 
 
 def error_text(error: BaseException) -> str:
@@ -72,22 +72,3 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     return str(error).strip() or type(error).__name__
-
-
-def available_memory() -> int:
-    """The bytes that this process could still allocate without swapping or being killed."""
-    available: int = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or the word "max"
-            left = int(Path(limit).read_text()) - psutil.Process().memory_info().rss
-            available = min(available, max(left, 0))
-    return available
-
-
-def require_memory(nbytes: int, what: str, remedy: str = "check the size it declares") -> None:
-    """Raise `MemoryError` now, since an allocation that is too large may succeed and kill later."""
-    if nbytes > _ALWAYS_FITS and nbytes > (available := available_memory()):
-        raise MemoryError(
-            f"{what} needs {nbytes / 1e6:,.0f} MB and {available / 1e6:,.0f} MB are available; "
-            f"{remedy}"
-        )

@@ -21,7 +21,7 @@ from sparsekit.files._assemble import (
     value_dtype,
 )
 from sparsekit.files._container import ROOT, Container, MatrixInfo, ReadOptions, SingleMatrix
-from sparsekit.files._errors import require_memory
+from sparsekit.files._memory import require_memory
 
 _SPARSE_MEMBERS = {
     *("format", "shape", "_is_array", "data"),

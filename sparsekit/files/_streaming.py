@@ -1,22 +1,21 @@
 """A matrix that stays on disk."""
 
-import operator
 from collections.abc import Generator
 from contextlib import closing
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import ArrayLike
 
-from sparsekit._convert import from_scipy
 from sparsekit.files._assemble import Array
 from sparsekit.files._container import Container, ReadOptions
 from sparsekit.files._detect import choose, open_container
-from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._errors import reading
 from sparsekit.files._load import Source
+from sparsekit.files._memory import require_memory
 from sparsekit.files._products import multiply
+from sparsekit.files._selection import select
 
 if TYPE_CHECKING:
     from sparsekit.files._hdf5.lines import Lines
@@ -128,40 +127,7 @@ class StreamedMatrix:
             yield slice(start, stop), self[start:stop]
 
     def __getitem__(self, key: Any) -> Any:
-        rows, columns = self._axes(key)
-        if _is_everything(rows) and not _is_everything(columns):
-            return self.T[columns].T.tocsr()
-        columns = (
-            columns if _is_everything(columns) else _positions(columns, self.shape[1], "column")
-        )
-        rows = _positions(rows, self.shape[0], "row")
-        increasing = bool((rows[1:] > rows[:-1]).all())
-        wanted, order = (rows, None) if increasing else np.unique(rows, return_inverse=True)
-        selection = self._file.lines.take(wanted) if self.format == "csr" else self._scan(wanted)
-        selection = selection if order is None else selection[order]
-        return selection if _is_everything(columns) else selection[:, columns]
-
-    @staticmethod
-    def _axes(key: Any) -> tuple[Any, Any]:
-        if not isinstance(key, tuple):
-            return key, slice(None)
-        if len(key) != 2 or not any(isinstance(axis, slice) for axis in key):
-            raise IndexError(
-                "expected F[rows], or F[rows, columns] with a slice on one axis; "
-                "for two lists, write F[rows][:, columns]"
-            )
-        return key[0], key[1]
-
-    def _scan(self, wanted: Array) -> Any:
-        """The increasing rows `wanted` of a CSC file, which has some of each in every block."""
-        pieces = [scipy.sparse.csr_array((0, len(wanted)), dtype=self.dtype)]
-        consecutive = len(wanted) and wanted[-1] - wanted[0] + 1 == len(wanted)
-        selector = slice(wanted[0], wanted[-1] + 1) if consecutive else wanted
-        with closing(self._file.lines.matrices()) as blocks:
-            pieces += [block[:, selector] for _, block in blocks]
-        stacked = scipy.sparse.vstack(pieces, format="csr", dtype=self.dtype)
-        del pieces
-        return from_scipy(stacked.T.tocsr())
+        return select(self._file.lines, key, transposed=self.format == "csc")
 
     def _row_cuts(self) -> list[int]:
         from sparsekit.files._hdf5.lines import cuts_within
@@ -262,28 +228,3 @@ def stream(container: Container, name: str, max_memory: float) -> StreamedMatrix
             )
         lines = Lines(stored, label, int(max_memory * 1e6))
     return StreamedMatrix(_OpenFile(container, lines), stored.info.format)
-
-
-def _is_everything(key: Any) -> bool:
-    return key is Ellipsis or (isinstance(key, slice) and key == slice(None))
-
-
-def _positions(key: Any, extent: int, axis: str) -> Array:
-    """The positions that a slice, an integer, a list or a mask picks along an axis."""
-    if key is Ellipsis or isinstance(key, slice):
-        picked = range(extent) if key is Ellipsis else range(extent)[key]
-        require_memory(32 * len(picked), "the selection", "take less")
-        return np.arange(picked.start, picked.stop, picked.step)
-    given = np.atleast_1d(key)
-    if given.dtype.kind == "b" and given.shape == (extent,):
-        return np.flatnonzero(given)
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
-        raise IndexError(
-            f"the {axis}s are {given.dtype} of shape {np.shape(key)}; expected a slice, integers, "
-            f"or a mask of length {extent}"
-        )
-    for extreme in map(operator.index, (given.min(), given.max()) if given.size else ()):
-        if not -extent <= extreme < extent:
-            raise IndexError(f"{axis} {extreme} is out of range for {extent} {axis}s")
-    positions = given.astype(np.int64)
-    return np.where(positions < 0, positions + extent, positions)

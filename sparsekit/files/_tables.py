@@ -11,8 +11,8 @@ import numpy as np
 
 from sparsekit.files._assemble import Array
 from sparsekit.files._container import MatrixInfo, ReadOptions, SingleMatrix
-from sparsekit.files._errors import require_memory
 from sparsekit.files._matrix_market.header import BANNER
+from sparsekit.files._memory import require_memory
 from sparsekit.files._text import excerpt, numbered_lines, open_text, parse_real
 
 _SAMPLE_BYTES = 1 << 14

@@ -2,7 +2,6 @@ import io
 import os
 import tracemalloc
 import zipfile
-from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import scipy.sparse as sp
 
 import sparsekit as sk
-from sparsekit.files import _errors
 from tests.files.helpers import anndata_file, random_matrix, run_script
 
 MATRIX = sp.csr_array([[1.0, 0, 2], [0, 3, 0]])
@@ -113,26 +111,6 @@ def test_a_boastful_header_allocates_nothing_large(path, make, error, message):
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
-
-
-def test_a_matrix_larger_than_memory_is_pointed_to_streaming(path, monkeypatch):
-    sk.save(path, sp.eye_array(2_000_000, format="csr"))
-    monkeypatch.setattr("sparsekit.files._errors.available_memory", lambda: 20_000_000)
-    with pytest.raises(MemoryError, match=r"needs 32 MB and 20 MB are available.*sparsekit\.open"):
-        sk.load(path)
-
-
-@pytest.mark.parametrize(
-    ("limit", "expected"),
-    [("1000\n", 700), ("200\n", 0), ("max\n", 5000), (f"{2**63 - 4096}\n", 5000), (None, 5000)],
-)
-def test_a_container_leaves_what_the_process_has_not_taken(tmp_path, monkeypatch, limit, expected):
-    if limit is not None:
-        (tmp_path / "limit").write_text(limit)
-    monkeypatch.setattr(_errors, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "limit"))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=300))
-    assert _errors.available_memory() == expected
 
 
 @pytest.mark.parametrize("name", ["A.h5", "A.npz", "A.mtx.gz"])

@@ -85,6 +85,9 @@ def test_unsorted_and_repeated_indices(path):
         np.s_[:, [11, 3, 3]],
         np.s_[5:20, 8:300:2],
         np.s_[[7, 2], 5:],
+        np.s_[::-1, [11, 12, 11]],
+        np.s_[3:, []],
+        np.s_[..., 9:12],
     ],
     ids=lambda key: str(key)[:30],
 )
@@ -145,6 +148,18 @@ def test_a_file_ten_times_the_budget_stays_within_it(path, format, options):
     tracemalloc.stop()
     assert peak - y.nbytes < budget * 1e6
     assert_same(y, matrix.sum(axis=1))
+
+
+@pytest.mark.parametrize("key", [np.s_[1:, [5, 9000]], np.s_[[5, 9000], 1:]], ids=str)
+def test_a_selection_on_both_axes_stays_within_the_budget(path, format, key):
+    matrix = sp.diags_array(np.ones(45), offsets=range(45), shape=(20_000, 20_000), format=format)
+    with sk.open(anndata_file(path, matrix), max_memory=2) as F:
+        tracemalloc.start()
+        selection = F[key]
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 2e6
+    assert_same(selection, matrix[key])
 
 
 def test_rows_beyond_two_to_the_31_entries(path):

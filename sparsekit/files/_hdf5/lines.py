@@ -16,8 +16,9 @@ import numpy as np
 
 from sparsekit._formats import CSRMatrix
 from sparsekit.files._assemble import Array, as_indices, check_entry_count, index_dtype
-from sparsekit.files._errors import reading, require_memory
+from sparsekit.files._errors import reading
 from sparsekit.files._hdf5.stored import StoredSparse
+from sparsekit.files._memory import require_memory
 from sparsekit.files._read_ahead import read_ahead
 from sparsekit.kernels.cpu.pool import get_num_threads
 
@@ -97,10 +98,14 @@ class Lines:
             for block in blocks:
                 yield block.start, self.matrix(block)
 
+    def by_block(self, wanted: Array) -> list[slice]:
+        """Cut the increasing positions `wanted` into runs that each lie within one block."""
+        return [np.s_[a:b] for a, b in pairwise(np.searchsorted(wanted, self._edges)) if a < b]
+
     def take(self, wanted: Array) -> Any:
         """The lines at the increasing positions `wanted`, reading little else."""
         starts, lengths = np.empty((2, len(wanted)), np.int64)
-        groups = [np.s_[a:b] for a, b in pairwise(np.searchsorted(wanted, self._edges)) if a < b]
+        groups = self.by_block(wanted)
         for group in groups:
             lines = wanted[group] - wanted[group.start]
             ends = self._read_pointers(wanted[group.start], wanted[group.stop - 1] + 1)

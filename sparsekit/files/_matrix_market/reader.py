@@ -8,9 +8,9 @@ import numpy as np
 
 from sparsekit.files._assemble import Array, coordinates, index_dtype, mirrored
 from sparsekit.files._container import MatrixInfo, SingleMatrix
-from sparsekit.files._errors import require_memory
 from sparsekit.files._matrix_market import careful, fast
 from sparsekit.files._matrix_market.header import LONGEST_LINE, Header, read_header
+from sparsekit.files._memory import require_memory
 from sparsekit.files._text import open_text
 
 BLOCK_BYTES = 1 << 20
