@@ -17,22 +17,23 @@ STANDARD, OWN = "binsparse", "sparsekit"
 """The attributes that hold a descriptor. Binsparse has no blocks, so BSR has one of its own."""
 ARRAYS = ("values", "indices_0", "indices_1", "pointers_to_1", "fill_value")
 
-# The `binsparse` package refuses the "0.1" of the specification.
+# Versions are semantic, though the specification's first text, and so many files, say "0.1".
 _WRITTEN_VERSIONS = {STANDARD: "0.1.0", OWN: "1"}
-_READ_VERSIONS = {STANDARD: r"0\.1(\.\d+)?", OWN: r"1(\.\d+)?"}
+_READ_VERSIONS = {STANDARD: r"0\.1(\.\d+([-+].+)?)?", OWN: r"1(\.\d+)?"}
 _REQUIRED_KEYS = ("version", "format", "shape", "number_of_stored_values", "data_types")
-# format: (ours, whether columns are the major axis, the arrays that locate the major index)
+# format: (ours, the arrays that locate the major index)
 _SPARSE_FORMATS = {
-    "CSR": ("csr", False, ["pointers_to_1"]),
-    "CSC": ("csc", True, ["pointers_to_1"]),
-    "COO": ("coo", False, ["indices_0"]),
-    "COOR": ("coo", False, ["indices_0"]),
-    "COOC": ("coo", True, ["indices_0"]),
-    "DCSR": ("coo", False, ["indices_0", "pointers_to_1"]),
-    "DCSC": ("coo", True, ["indices_0", "pointers_to_1"]),
-    "BSR": ("bsr", False, ["pointers_to_1"]),
+    "CSR": ("csr", ["pointers_to_1"]),
+    "CSC": ("csc", ["pointers_to_1"]),
+    "COO": ("coo", ["indices_0"]),
+    "COOR": ("coo", ["indices_0"]),
+    "COOC": ("coo", ["indices_0"]),
+    "DCSR": ("coo", ["indices_0", "pointers_to_1"]),
+    "DCSC": ("coo", ["indices_0", "pointers_to_1"]),
+    "BSR": ("bsr", ["pointers_to_1"]),
 }
 _DENSE_FORMATS = ("DVEC", "DMAT", "DMATR", "DMATC")
+_BY_COLUMNS = ("CSC", "COOC", "DCSC", "DMATC")
 _TYPE = re.compile(r"bint8|u?int(8|16|32|64)|float(32|64)|complex\[float(32|64)\]")
 _TYPE_NAMES = {"bool": "bint8", "complex64": "complex[float32]", "complex128": "complex[float64]"}
 _STRUCTURE = re.compile(r"(symmetric|hermitian|skew_symmetric)_(lower|upper)")
@@ -81,27 +82,27 @@ def is_dense(node: Node) -> bool:
 def translate(node: Node) -> Stored:
     descriptor, metadata = _descriptor(node)
     layout, format = str(descriptor_key(node)), descriptor["format"]
+    _check_format(descriptor)
     shape = as_shape(descriptor["shape"], ranks=(1,) if format in ("DVEC", "CVEC") else (2,))
     values = _values(node, descriptor)
     if format in _DENSE_FORMATS:
-        if values.size != math.prod(shape) or descriptor.get("structure"):
+        if structure := descriptor.get("structure"):
+            raise ValueError(f"the structure is {structure!r}; expected none in a dense format")
+        if values.size != math.prod(shape):
             raise ValueError(f"there are {values.size:,} values; expected all of shape {shape}")
         info = MatrixInfo(layout, "dense", shape, values.dtype, values.size, metadata)
-        return StoredDense(info, values, by_columns=format == "DMATC")
+        return StoredDense(info, values, format in _BY_COLUMNS)
 
     _check_conventions(node, descriptor)
     if format == "CVEC":
         info = MatrixInfo(layout, "coo", (*shape, 1), values.dtype, values.size, metadata)
         zeros = Repeated(np.zeros(1, np.int32), values.size)
         return StoredSparse(info, False, values, zeros, majors=node.column("indices_0"))
-    if format not in _SPARSE_FORMATS:
-        known = ", ".join([*_SPARSE_FORMATS, "CVEC", *_DENSE_FORMATS])
-        raise ValueError(f"the format is {format!r}; expected one of {known}")
-    ours, by_columns, keys = _SPARSE_FORMATS[format]
+    ours, keys = _SPARSE_FORMATS[format]
     arrays = {key: node.column(key) for key in keys}
     return StoredSparse(
         MatrixInfo(layout, ours, shape, values.dtype, values.size, metadata),
-        by_columns,
+        format in _BY_COLUMNS,
         values,
         minors=node.column("indices_1"),
         pointers=arrays.get("pointers_to_1"),
@@ -119,6 +120,8 @@ def _descriptor(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
     except ValueError as error:
         raise ValueError(f"the {key!r} attribute is not valid JSON ({error})") from None
     descriptor = document.get(key) if isinstance(document, dict) else None
+    if isinstance(descriptor, dict) and "custom" in descriptor:
+        descriptor.setdefault("format", "custom")
     if not isinstance(descriptor, dict) or not descriptor.keys() >= set(_REQUIRED_KEYS):
         raise ValueError(
             f"the {key!r} attribute is incomplete; expected {', '.join(_REQUIRED_KEYS)} in it"
@@ -132,6 +135,20 @@ def _descriptor(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(metadata, dict):  # other writers put their own keys beside the descriptor
         metadata = {name: value for name, value in document.items() if name != key}
     return descriptor, metadata
+
+
+def _check_format(descriptor: dict[str, Any]) -> None:
+    """Custom levels are read only where the writer has named the format that they amount to."""
+    format, known = descriptor["format"], [*_SPARSE_FORMATS, "CVEC", *_DENSE_FORMATS]
+    if format not in known:
+        raise ValueError(f"the format is {format!r}; expected one of {', '.join(known)}")
+    if custom := descriptor.get("custom"):
+        transposed = dict(custom).get("transpose") == [1, 0]
+        if transposed != (format in _BY_COLUMNS):
+            raise ValueError(
+                f"the format is {format} and its custom levels run along the other axis; expected "
+                "the two to agree"
+            )
 
 
 def _values(node: Node, descriptor: dict[str, Any]) -> AnyColumn:
