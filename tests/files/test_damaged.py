@@ -22,6 +22,15 @@ def test_mutated_files_neither_crash_nor_hang(tmp_path):
         assert not (name.startswith("checked") and "changed" in outcomes), name
 
 
+def test_our_anndata_is_read_without_the_strings_that_have_no_checksum(tmp_path):
+    sk.save(path := tmp_path / "A.h5ad", MATRIX)
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b"GCOL", b"????"))  # the signature of their heap
+    with h5py.File(path) as file, pytest.raises(OSError, match="heap"):
+        file["X"].attrs["encoding-type"]
+    assert sk.load(path).toarray().tolist() == MATRIX.toarray().tolist()
+
+
 def multiply(path):
     with sk.open(path) as F:
         return F @ np.ones(F.shape[1])

@@ -61,6 +61,12 @@ def test_old_and_new_anndata(h5, rng, format):
     assert h5.id.valid
 
 
+def test_a_later_encoding_of_anndata_is_not_guessed_at(h5, rng):
+    put_anndata(h5, random_matrix(rng)).attrs["encoding-version"] = "0.2.0"
+    with pytest.raises(sk.FileFormatError, match=r"csr_matrix has version '0\.2\.0'"):
+        sk.load(h5)
+
+
 def test_several_matrices_are_listed_in_the_error(h5, rng):
     put_anndata(h5.create_group("obsp/distances"), random_matrix(rng))
     h5["X"], h5["obs/age"], h5["var/mean"] = np.eye(3), np.ones(3), np.ones(3)
@@ -168,6 +174,7 @@ LAST_ROW = np.array([[0, 0, 0], [0, 0, 0], [5.0, 7.0, 0]])
             {"values": "iso[bint8]", "count": 2},
             LAST_ROW > 0,
         ),
+        ("CSC", LOWER, {"version": "0.1.2-rc.1+b7", "custom": {"transpose": [1, 0]}}, LAST_ROW.T),
         ("CVEC", {"values": [5.0], "indices_0": [1]}, {"shape": [2]}, np.array([[0], [5.0]])),
         ("DMATC", {"values": LAST_ROW.ravel()}, {}, LAST_ROW.T),
     ],
@@ -184,6 +191,8 @@ def test_binsparse_formats(h5, format, arrays, more, expected):
         ({}, {"version": "2.0"}, "version is '2.0'"),
         ({}, {"structure": "banded"}, "structure is 'banded'"),
         ({}, {"format": "custom"}, "format is 'custom'"),
+        ({}, {"custom": {"transpose": [1, 0]}}, "levels run along the other axis"),
+        ({}, {"format": "DMAT", "structure": "symmetric_lower"}, "none in a dense format"),
         ({}, {"count": 3}, "number_of_stored_values is 3 and there are 2"),
         ({}, {"values": "int8"}, "declared int8 and stored as float64"),
     ],

@@ -81,6 +81,30 @@ def test_anndata_reads_our_files(tmp_path, rng, format):
     backed.file.close()
 
 
+def test_anndata_joins_our_files_on_disk(tmp_path, rng):
+    parts = {tmp_path / f"{name}.h5ad": random_matrix(rng) for name in "ab"}
+    for path, X in parts.items():
+        sk.save(path, X)
+    anndata.experimental.concat_on_disk([*parts], tmp_path / "both.h5ad", index_unique="-")
+    assert_same(sk.load(tmp_path / "both.h5ad"), sp.vstack([*parts.values()]))
+
+
+def test_nothing_is_added_where_anndata_would_not_find_it(tmp_path):
+    cells = anndata.AnnData(np.eye(3))
+    cells.uns["table"] = cells.obs
+    cells.write_h5ad(path := tmp_path / "cells.h5ad")
+    with h5py.File(path, "r+") as file:  # as later versions of the format have them
+        file["layers"].attrs["encoding-version"] = "0.2.0"
+        file["var"].attrs["df:shape"] = (3, 1)
+        del file["var/_index"]
+    with pytest.raises(ValueError, match="inside an AnnData dataframe"):
+        sk.save(path, np.ones(3), "uns/table/weight")
+    with pytest.raises(ValueError, match=r"inside an AnnData dict of version 0\.2\.0"):
+        sk.save(path, np.eye(3), "layers/counts")
+    with pytest.raises(ValueError, match="'var' has 3 rows"):
+        sk.save(path, np.eye(4), "varm/loadings")
+
+
 def test_an_anndata_file_stays_readable_whatever_is_added(tmp_path, rng):
     path, X = tmp_path / "cells.h5", random_matrix(rng)
     cells = anndata.AnnData(X, obs={"age": np.arange(23)})
@@ -181,6 +205,28 @@ def test_files_of_every_version_ever_written(file, name, format):
     assert_same(sk.load(path, name), expected)
     info = sk.list_matrices(path, dense=True)[name]
     assert (info.format, info.metadata) == (format, {"unit": "ohm"})
+
+
+def layout_of(element):
+    """Everything that a reader can see of a group or a dataset, but for how it is stored."""
+    attributes = {key: repr(value) for key, value in element.attrs.items()}
+    if isinstance(element, h5py.Group):
+        return attributes, {key: layout_of(member) for key, member in element.items()}
+    return attributes, element.dtype, element[:].tolist()
+
+
+@pytest.mark.parametrize("file", ["binsparse-0.1.0.h5", "blocks-1.h5", "anndata-0.1.0.h5ad"])
+def test_what_is_written_is_still_what_the_samples_hold(tmp_path, file):
+    sample = Path(__file__).with_name("versions") / file
+    for name, info in sk.list_matrices(sample, dense=True).items():
+        matrix = sk.load(sample, name)
+        if name == "csr":
+            with sk.writer(tmp_path / file, 4, complex, name, metadata=info.metadata) as w:
+                w.append(matrix)
+        else:
+            sk.save(tmp_path / file, matrix, name, metadata=info.metadata)
+    with h5py.File(tmp_path / file) as written, h5py.File(sample) as expected:
+        assert layout_of(written) == layout_of(expected)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsekit.files._container import ReadOptions
 from sparsekit.files._errors import reading
-from sparsekit.files._hdf5.node import Node, set_text
+from sparsekit.files._hdf5.node import ENCODING_COPY, Node, set_text
 
 # The frames whose lengths the axes of an element must have, by the element's place.
 _ALIGNMENT = {
@@ -20,6 +20,7 @@ _ALIGNMENT = {
     "varp": ("var", "var"),
     "uns": (None, None),
 }
+_MAPPINGS = [place for place in _ALIGNMENT if place != "X"]
 _NAMES_AT_ONCE = 1 << 16
 
 
@@ -31,12 +32,17 @@ def is_anndata_file(path: Path) -> bool:
 def is_anndata(file: Any) -> bool:
     """Before AnnData 0.8, the root had no attributes."""
     root = Node(file, ReadOptions())
-    return root.text("encoding-type") == "anndata" or root.has("obs", "var")
+    return root.has("obs", "var") or root.encoding[0] == "anndata"
 
 
 def encode(element: Any, kind: str, version: str = "0.1.0") -> None:
-    set_text(element, "encoding-type", kind)
-    set_text(element, "encoding-version", version)
+    """Mark an element with its type, twice.
+
+    `anndata` needs strings of variable length, since h5py gives it any others as bytes. HDF5 has
+    no checksum on those and may loop for ever if they are damaged, so sparsekit reads a copy.
+    """
+    element.attrs.update({"encoding-type": kind, "encoding-version": version})
+    set_text(element, ENCODING_COPY, f"{kind} {version}")
 
 
 def check_place(file: Any, name: str) -> None:
@@ -51,8 +57,19 @@ def check_place(file: Any, name: str) -> None:
     if place not in _ALIGNMENT or bool(key) == (place == "X") or ("/" in key and place != "uns"):
         raise ValueError(
             f"name is {name!r}; expected 'X' or a name such as 'layers/counts', under one of "
-            f"{', '.join([*_ALIGNMENT][1:])}"
+            f"{', '.join(_MAPPINGS)}"
         )
+    parent = Node(file, ReadOptions())
+    for part in name.split("/")[:-1]:
+        if not (parent := parent.child(part)).is_group:
+            return
+        # Mappings before AnnData 0.8 are unmarked, and those of version 0.2.0 list their keys.
+        if parent.encoding not in (("dict", "0.1.0"), (None, None)):
+            kind, version = parent.encoding
+            raise ValueError(
+                f"name is {name!r}, inside an AnnData {kind} of version {version}, which "
+                "sparsekit cannot add to; choose another name, or add it with anndata"
+            )
 
 
 def complete(file: Any, name: str, shape: tuple[int, ...]) -> None:
@@ -67,7 +84,7 @@ def complete(file: Any, name: str, shape: tuple[int, ...]) -> None:
         if frame is None:
             continue
         if not root.has(frame):
-            encode(file, "anndata")
+            _start_object(file)
             _write_frame(file.create_group(frame), extent)
         elif (length := _frame_length(root, frame)) not in (None, extent):
             raise ValueError(
@@ -76,8 +93,18 @@ def complete(file: Any, name: str, shape: tuple[int, ...]) -> None:
             )
 
 
+def _start_object(file: Any) -> None:
+    """The format makes the mappings optional, but `anndata`'s `concat_on_disk` needs them."""
+    encode(file, "anndata")
+    for mapping in _MAPPINGS:
+        if mapping not in file:
+            encode(file.create_group(mapping), "dict")
+
+
 def _frame_length(root: Node, frame: str) -> int | None:
     node = root.child(frame)
+    if node.has_attribute("df:shape"):  # frames of version 0.3.0
+        return int(node.attribute("df:shape")[0])
     if node.is_group:  # before AnnData 0.7, a frame was one dataset of records
         node = node.child(node.text("_index") or "_index")
     if node.is_group:  # an index with missing values
@@ -88,8 +115,7 @@ def _frame_length(root: Node, frame: str) -> int | None:
 def _write_frame(frame: Any, length: int) -> None:
     """A data frame without columns, indexed "0", "1", ... as `anndata` would."""
     encode(frame, "dataframe", "0.2.0")
-    set_text(frame, "_index", "_index")
-    frame.attrs["column-order"] = np.empty(0)
+    frame.attrs.update({"_index": "_index", "column-order": np.empty(0, h5py.string_dtype())})
     index = frame.create_dataset("_index", (length,), h5py.string_dtype())
     encode(index, "string-array", "0.2.0")
     for start in range(0, length, _NAMES_AT_ONCE):

@@ -13,11 +13,11 @@ from sparsekit.files._destination import Destination
 from sparsekit.files._errors import reading
 from sparsekit.files._hdf5 import anndata, binsparse, layouts
 from sparsekit.files._hdf5.draft import Draft, drafting
-from sparsekit.files._hdf5.node import Node
+from sparsekit.files._hdf5.node import ENCODING_COPY, Node
 
 _DESCRIBING_ATTRIBUTES = (
     *(binsparse.STANDARD, binsparse.OWN, layouts.METADATA_ATTRIBUTE, "shape", "format"),
-    *("encoding-type", "encoding-version", "h5sparse_format", "h5sparse_shape"),
+    *("encoding-type", "encoding-version", ENCODING_COPY, "h5sparse_format", "h5sparse_shape"),
     *("MATLAB_sparse", "MATLAB_class", "MATLAB_int_decode"),
     *("DIMENSION_LIST", "REFERENCE_LIST"),  # dimension scales, which tie datasets together
 )

@@ -32,7 +32,7 @@ def recognise(node: Node) -> Callable[[Node], Stored] | None:
         return binsparse.translate
     if node.has_attribute("MATLAB_sparse"):
         return _matlab_sparse
-    if node.text("encoding-type") in ("csr_matrix", "csc_matrix"):
+    if node.encoding[0] in ("csr_matrix", "csc_matrix"):
         return _anndata
     if node.has_attribute("h5sparse_format"):
         return _h5sparse
@@ -75,8 +75,12 @@ def _metadata(node: Node) -> dict[str, Any]:
 
 
 def _anndata(node: Node) -> Stored:
-    format = str(node.text("encoding-type")).removesuffix("_matrix")
-    return _compressed(node, "anndata", format, node.attribute("shape"))
+    kind, version = node.encoding
+    if version not in (None, "0.1.0"):
+        raise ValueError(
+            f"the {kind} has version {version!r}; expected 0.1.0. A later sparsekit may read it"
+        )
+    return _compressed(node, "anndata", str(kind).removesuffix("_matrix"), node.attribute("shape"))
 
 
 def _h5sparse(node: Node) -> Stored:

@@ -10,6 +10,8 @@ from sparsekit.files._container import ReadOptions
 from sparsekit.files._hdf5.columns import Column
 from sparsekit.files._hdf5.links import check_internal, resolve
 
+ENCODING_COPY = "sparsekit-encoding"
+
 _LONGEST_ATTRIBUTE = 65_000  # in a group of HDF5's oldest format, which is h5py's default
 
 
@@ -35,6 +37,14 @@ class Node:
     def text(self, key: str) -> str | None:
         """A string attribute, be it bytes or text, a scalar or an array of one."""
         return _as_text(self.attribute(key))
+
+    @property
+    def encoding(self) -> tuple[str | None, str | None]:
+        """AnnData's type and version of this element, from the checksummed copy if there is one."""
+        if copy := self.text(ENCODING_COPY):
+            kind, _, version = copy.partition(" ")
+            return kind, version
+        return self.text("encoding-type"), self.text("encoding-version")
 
     def own_text(self) -> str | None:
         """The content of a dataset of one string."""
