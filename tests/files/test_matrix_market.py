@@ -3,6 +3,7 @@ import gzip
 import itertools
 import lzma
 import re
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ import scipy.io
 import scipy.sparse as sp
 
 import sparsekit as sk
-from sparsekit.files._matrix_market import reader
-from sparsekit.files._matrix_market.grammar import is_plain
+from sparsekit.files._matrix_market import careful, fast, reader
+from sparsekit.files._matrix_market.header import Header
 from tests.files.helpers import assert_same, dense, index_rows, random_matrix
 
 
@@ -175,19 +176,64 @@ def test_one_odd_line_in_a_large_file_is_not_misread(path, rng, monkeypatch):
 
 @pytest.mark.parametrize("line", ["1 1 {}\n", " 1\t1 {} \r\n\r\n", "+1 1 +{}D0 % a note\r"])
 def test_large_files_in_common_spellings_stay_on_the_fast_path(path, monkeypatch, line):
-    monkeypatch.setattr("sparsekit.files._matrix_market.careful.parse_block", None)
+    monkeypatch.setattr(careful, "_parse_line", None)
     body = "".join(map(line.format, range(50_000)))
     path.write_bytes(f"%%MatrixMarket matrix coordinate real general\n1 1 50000\n{body}".encode())
     assert_same(sk.load(path).data, np.arange(50_000.0))
 
 
-def test_the_automaton_accepts_exactly_the_plain_lines():
-    plain = re.compile(rb" *(\d+ +-?(\d+\.?\d*|\.\d+)(e[+-]?\d+)? *)?\r?")
-    for length in range(6):
-        for letters in itertools.product(b"1 .e-+\r", repeat=length):
-            line = b"1 " * (length > 3) + bytes(letters)
-            text = b"1 1\n" * length + line + b"\n" + b"1 1\n" * (9 - length)
-            assert is_plain(text, ("unsigned", "real")) == bool(plain.fullmatch(line)), line
+def parse_fast(words, field="real"):
+    """The values of `words` by the compiled parser, or None if it gives up."""
+    header = Header((len(words),), False, field, "general", len(words), 0)
+    parsed = fast.parse_block("".join(f"{word}\n" for word in words).encode(), header)
+    return parsed and parsed.columns[0]
+
+
+def test_the_compiled_parser_takes_exactly_the_ordinary_lines():
+    ordinary = re.compile(rb" *(\+?0*1 +[+-]?(\d+\.?\d*|\.\d+)(d[+-]?\d+)? *)?(%.*)?")
+    header = Header((1,), True, "real", "general", 1, 0)
+    for start, length in [*((b"", k) for k in range(5)), (b"1 ", 3), (b"1 ", 4), (b"1 1", 4)]:
+        for letters in itertools.product(b"1 .d-+%", repeat=length):
+            line = start + bytes(letters)
+            parsed = fast.parse_block(line + b"\n", header)
+            assert bool(parsed) == bool(ordinary.fullmatch(line)), line
+            if parsed:
+                assert_same(parsed.columns[1], careful.parse_block(line, 1, header)[1])
+
+
+@pytest.mark.parametrize("style", ["{!r}", "{:.6e}", "{:.17g}", "{:.18e}", "{:.30e}", "{:f}"])
+def test_the_compiled_parser_rounds_as_python_does(rng, style):
+    values = rng.integers(2**64, size=20_000, dtype=np.uint64).view(float)
+    values = [*values[np.isfinite(values)].tolist(), -0.0, 0.5, 1e23, 2.0**53 + 2, 2.0**-1022]
+    words = [style.format(value) for value in values]
+    assert parse_fast(words).tobytes() == np.array([*map(float, words)]).tobytes()
+
+
+def test_the_compiled_parser_is_right_or_gives_up_beside_a_tie(rng):
+    decided = 0
+    for low in [*np.ldexp(rng.random(300), rng.integers(-1074, 1024, 300)), *2.0 ** np.r_[50:70]]:
+        tie = (Decimal(low) + Decimal(np.nextafter(low, np.inf))) / 2
+        for word in (f"{tie:.{digits}e}" for digits in (15, 16, 17, 18, 19, 25)):
+            if (value := parse_fast([word])) is not None:
+                decided += 1
+                assert value.tolist() == [float(word)], word
+    assert decided > 1000
+
+
+@pytest.mark.parametrize(
+    ("field", "fitting", "beyond"),
+    [("integer", [2**63 - 1, 1 - 2**63], 2**63), ("unsigned-integer", [2**64 - 7], 2**64 + 1)],
+)
+def test_the_compiled_parser_wraps_no_integer_around(field, fitting, beyond):
+    assert parse_fast(fitting, field).tolist() == fitting
+    assert parse_fast([beyond], field) is None
+    assert parse_fast([-beyond - 1], field) is None
+
+
+def test_a_file_that_compresses_to_less_than_a_byte_an_entry(path):
+    text = "%%MatrixMarket matrix coordinate pattern general\n2 2 600000\n" + "1 2\n" * 600_000
+    path.write_bytes(gzip.compress(text.encode(), 1))
+    assert sk.load(path).toarray().tolist() == [[0, 600_000], [0, 0]]
 
 
 def test_a_missing_banner_is_not_taken_for_a_table(tmp_path):

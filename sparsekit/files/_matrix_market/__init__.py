@@ -1,1 +1,1 @@
-"""Matrix Market: SciPy's parser where it can be trusted, and a careful one for the rest."""
+"""Matrix Market: a compiled parser for ordinary lines, and a careful one for the rest."""

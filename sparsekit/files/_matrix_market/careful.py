@@ -21,7 +21,7 @@ def parse_block(text: bytes, first_line: int, header: Header) -> list[Array]:
         except ValueError as error:
             raise ValueError(f"line {number} {error}") from None
     dtype = index_dtype(*header.shape)
-    return [*(np.array(axis, dtype) for axis in indices), _pack_values(values, header.dtype)]
+    return [*(np.array(axis, dtype) for axis in indices), pack_values(values, header.dtype)]
 
 
 def _parse_line(line: str, header: Header, indices: list[list[int]], values: list[complex]) -> None:
@@ -71,7 +71,7 @@ def _parse_number(word: str, *, exact: bool) -> float:
     return value
 
 
-def _pack_values(values: list[complex], declared: np.dtype[Any]) -> Array:
+def pack_values(values: list[complex], declared: np.dtype[Any]) -> Array:
     """An integer field widens to hold what it really contains."""
     if declared.kind not in "iu":
         return np.array(values, declared)
@@ -87,11 +87,3 @@ def _pack_values(values: list[complex], declared: np.dtype[Any]) -> Array:
                 "declare the field real to round them"
             )
     return packed
-
-
-def join_values(pieces: tuple[Array, ...]) -> Array:
-    if len({piece.dtype for piece in pieces}) == 1:
-        return np.concatenate(pieces)
-    # NumPy would join int64 and uint64 as float64, and round.
-    values = [value for piece in pieces for value in piece.tolist()]
-    return _pack_values(values, np.dtype(np.int64))

@@ -1,6 +1,7 @@
 """A Matrix Market file as a container of one matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ from sparsekit.files._container import MatrixInfo, SingleMatrix
 from sparsekit.files._matrix_market import careful, fast
 from sparsekit.files._matrix_market.header import LONGEST_LINE, Header, read_header
 from sparsekit.files._memory import require_memory
+from sparsekit.files._read_ahead import map_ahead
 from sparsekit.files._text import open_text
+from sparsekit.kernels.cpu.pool import get_num_threads
 
 BLOCK_BYTES = 1 << 20
-# Below this many entries, Python is done before the fast path's compiled code has loaded.
+# Below this many entries, Python is done before the compiled parser has loaded.
 FEWEST_FOR_FAST = 10_000
 
-_MOST_ENTRIES_PER_BYTE = 2  # even compressed, nearly always
+_MOST_THREADS = 8  # more would wait for the one that reads
 
 
 class MatrixMarketFile(SingleMatrix):
@@ -40,42 +43,28 @@ class MatrixMarketFile(SingleMatrix):
         require_memory(
             _peak_bytes(header),
             f"reading the {header.entries:,} entries that line {header.lines} declares",
-            "check that line",
+            "check that line, or use a larger machine: only HDF5 can be streamed",
         )
-        # The fast parser allocates what the header declares, so the file must be able to hold it.
-        credible = (
-            FEWEST_FOR_FAST <= header.entries <= _MOST_ENTRIES_PER_BYTE * self._path.stat().st_size
-        )
-        *indices, values = (
-            credible and fast.parse_all(self._blocks(), header)
-        ) or self._by_blocks()
+        with closing(self._pieces()) as pieces:
+            *indices, values = _join(pieces, header, self._path.stat().st_size)
         if not header.sparse:
             return _dense(values, header)
         rows, columns = indices if len(indices) == 2 else (indices[0], np.zeros_like(indices[0]))
         return coordinates(values, rows, columns, (*header.shape, 1)[:2], header.symmetry)
 
-    def _by_blocks(self) -> list[Array]:
-        """Allocate only for what is there, and parse slowly only the blocks that need it."""
-        header, pieces, found = self._header, [], 0
-        line, declared = (
-            header.lines + 1,
-            f"line {header.lines} declares {header.entries:,} entries",
-        )
-        for block in self._blocks():
-            piece = fast.parse_block(block, header) if header.entries >= FEWEST_FOR_FAST else None
-            pieces.append(piece or careful.parse_block(block, line, header))
-            line += block.count(b"\n") + block.count(b"\r") - block.count(b"\r\n")
-            found += len(pieces[-1][-1])
-            if found > header.entries:
-                raise ValueError(
-                    f"{declared} and the file holds {found:,} or more; correct that line"
-                )
-        if found < header.entries:
-            raise ValueError(
-                f"{declared} and the file holds {found:,}; it is truncated, or that line is wrong"
-            )
-        *indices, values = zip(*pieces, strict=True)
-        return [*map(np.concatenate, indices), careful.join_values(values)]
+    def _pieces(self) -> Generator[list[Array], None, None]:
+        """The indices and values of each block. Only the blocks that need it are parsed slowly."""
+        header, line = self._header, self._header.lines + 1
+
+        def attempt(block: bytes) -> tuple[bytes, fast.Parsed | None]:
+            worthwhile = header.entries >= FEWEST_FOR_FAST
+            return block, fast.parse_block(block, header) if worthwhile else None
+
+        threads = min(get_num_threads(), _MOST_THREADS)
+        with closing(map_ahead(attempt, self._blocks(), threads)) as attempts:
+            for block, parsed in attempts:
+                yield parsed.columns if parsed else careful.parse_block(block, line, header)
+                line += parsed.lines if parsed else len(block.splitlines())
 
     def _blocks(self) -> Iterator[bytes]:
         """What follows the header, in at least one block of whole lines."""
@@ -93,10 +82,39 @@ class MatrixMarketFile(SingleMatrix):
             yield rest + b"\n"
 
 
+def _join(pieces: Iterable[list[Array]], header: Header, file_size: int) -> list[Array]:
+    """Join the columns of `pieces`, allocating only what the file gives reason to expect."""
+    dtypes = [index_dtype(*header.shape)] * header.index_columns + [header.dtype]
+    columns = [np.empty(min(header.entries, file_size), dtype) for dtype in dtypes]
+    declared = f"line {header.lines} declares {header.entries:,} entries"
+    found, widened = 0, {}
+    for piece in pieces:
+        start, found = found, found + len(piece[-1])
+        if found > header.entries:
+            raise ValueError(f"{declared} and the file holds {found:,} or more; correct that line")
+        for column, part in zip(columns, piece, strict=True):
+            if found > len(column):  # a file that compresses to under a byte an entry
+                column.resize(min(header.entries, 2 * found), refcheck=False)
+            if part.dtype == column.dtype:
+                column[start:found] = part
+            else:
+                widened[start] = part
+    if found < header.entries:
+        raise ValueError(
+            f"{declared} and the file holds {found:,}; it is truncated, or that line is wrong"
+        )
+    if widened:  # NumPy would join int64 and uint64 as float64, and round
+        values = columns[-1].tolist()
+        for start, part in widened.items():
+            values[start : start + len(part)] = part.tolist()
+        columns[-1] = careful.pack_values(values, header.dtype)
+    return columns
+
+
 def _peak_bytes(header: Header) -> int:
-    """The blocks and their concatenation exist together, and so do a triangle and the whole."""
+    """A triangle and the whole matrix exist together."""
     entry = header.dtype.itemsize + header.index_columns * index_dtype(*header.shape).itemsize
-    return header.entries * entry * (2 if header.symmetry == "general" else 3)
+    return header.entries * entry * (1 if header.symmetry == "general" else 4)
 
 
 def _dense(values: Array, header: Header) -> Array:
