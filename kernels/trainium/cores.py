@@ -4,7 +4,6 @@ Nothing else in the back end knows which of the two it runs on.
 """
 
 import hashlib
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -45,14 +44,13 @@ _tracer_lock = RLock()
 
 
 class LogicalCore(ABC):
-    """One or two physical cores, and the HBM that they share."""
+    """`lnc` physical cores, one or two, and the HBM that they share."""
 
     collectives: str | None = None
     tensor_device = "cpu"
 
-    def __init__(self, name: str, kernels: Kernels) -> None:
-        self.name = name
-        self.kernels = kernels
+    def __init__(self, name: str, kernels: Kernels, lnc: int) -> None:
+        self.name, self.kernels, self._lnc = name, kernels, lnc
         self.constant = lru_cache(maxsize=256)(self._constant)
 
     def holds(self, array: object) -> bool:
@@ -112,12 +110,17 @@ class LogicalCore(ABC):
 
 
 class TorchCore(LogicalCore):
-    """A core whose arrays are torch tensors. `wrap` makes a kernel's reusable handle."""
+    """A core whose arrays are torch tensors.
+
+    `wrap` is TorchNeuron's `wrap_nki`, whose handles launch sooner than the kernels themselves.
+    """
 
     collectives = "neuron"
 
-    def __init__(self, device: Any, kernels: Kernels, wrap: Callable[[Any], Any] | None) -> None:
-        super().__init__(str(device), kernels)
+    def __init__(
+        self, device: Any, kernels: Kernels, lnc: int, wrap: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__(str(device), kernels, lnc)
         self._torch = import_module("torch")
         self._device, self.tensor_device = device, str(device)
         self._wrap = wrap or (lambda kernel: kernel)
@@ -150,16 +153,10 @@ class TorchCore(LogicalCore):
     def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any:
         with _tracer_lock:
             if id(kernel) not in self._handles:
-                self._handles[id(kernel)] = self._wrap(kernel)
-            try:
-                return self._handles[id(kernel)](*map(self._plain, args))
-            except Exception as error:  # The SDK's compiler and runtime have no common base class.
-                if "NEURON_LOGICAL_NC_CONFIG" not in os.environ:
-                    error.add_note(
-                        "NEURON_LOGICAL_NC_CONFIG is not set, so NKI and the compiler may assume "
-                        "different numbers of physical cores. Export it as 2, or as 1"
-                    )
-                raise
+                # Left to itself, a handle may assume one physical core where the compiler assumes
+                # two. It ignores a count that was set on the kernel.
+                self._handles[id(kernel)] = self._wrap(kernel)[self._lnc]
+            return self._handles[id(kernel)](*map(self._plain, args))
 
     def _plain(self, arg: Any) -> Any:
         """A kernel sees a tensor as contiguous from the start of its storage."""
@@ -179,10 +176,6 @@ class SimulatedArray(np.ndarray[Any, np.dtype[Any]]):
 
 class SimulatedCore(LogicalCore):
     """A core whose launches go to `nki.simulate`, be that the emulator's or AWS's."""
-
-    def __init__(self, name: str, kernels: Kernels, lnc: int) -> None:
-        super().__init__(name, kernels)
-        self._lnc = lnc
 
     def how_many(self) -> int:
         return CORES_PER_CHIP // self._lnc

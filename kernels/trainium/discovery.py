@@ -25,11 +25,7 @@ _REMEDY = (
 
 
 def open_emulated_core(index: int) -> LogicalCore:
-    """Like a Trn2, it has two physical cores unless the SDK's own variable says one."""
-    lnc = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2")
-    if lnc not in ("1", "2"):
-        raise ValueError(f"NEURON_LOGICAL_NC_CONFIG is {lnc!r}; expected 1 or 2, or leave it unset")
-    return SimulatedCore(f"neuron-emu:{index}", emulated_kernels(), int(lnc))
+    return SimulatedCore(f"neuron-emu:{index}", emulated_kernels(), _physical_cores())
 
 
 def open_neuron_core(index: int) -> LogicalCore:
@@ -48,7 +44,7 @@ def open_neuron_core(index: int) -> LogicalCore:
             f"'neuron:{count - 1}'. NEURON_RT_VISIBLE_CORES sets which are seen"
         )
     device = import_module("torch").device("neuron", index)
-    return TorchCore(device, kernels, getattr(torch_neuronx, "wrap_nki", None))
+    return TorchCore(device, kernels, _physical_cores(), getattr(torch_neuronx, "wrap_nki", None))
 
 
 @cache
@@ -67,6 +63,14 @@ def sdk_kernels() -> Kernels:
         if getattr(sys.modules.get(name), "nisa", None) is emulated_nki.isa:
             del sys.modules[name]
     return Kernels(*map(import_module, KERNEL_MODULES))
+
+
+def _physical_cores() -> int:
+    """How many make a logical core, as the compiler and the runtime decide it on Trn2 and Trn3."""
+    lnc = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2")
+    if lnc not in ("1", "2"):
+        raise ValueError(f"NEURON_LOGICAL_NC_CONFIG is {lnc!r}; expected 1 or 2, or leave it unset")
+    return int(lnc)
 
 
 def _import(name: str) -> ModuleType:

@@ -22,7 +22,8 @@ _SMALLEST_NORMAL = 2.0**-126
 
 def this_core() -> tuple[int, int]:
     """Which physical core is being traced, and how many there are."""
-    return (nl.program_id(axis=0), nl.num_programs(axes=0)) if nl.program_ndim() else (0, 1)
+    cores = nl.num_programs(axes=0)
+    return (nl.program_id(axis=0) if cores > 1 else 0), cores
 
 
 def sbuf(*free_shape: int, dtype: Any = nl.float32) -> Tensor:

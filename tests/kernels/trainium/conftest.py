@@ -13,9 +13,7 @@ CORES = {
     "emulator-lnc1": lambda: SimulatedCore("neuron-emu:0", discovery.emulated_kernels(), lnc=1),
     "emulator-lnc2": lambda: SimulatedCore("neuron-emu:0", discovery.emulated_kernels(), lnc=2),
     # The chip's host code, torch tensors and all, with the emulator in place of the launch.
-    "emulator-torch": lambda: TorchCore(
-        torch.device("cpu"), discovery.emulated_kernels(), wrap=lambda kernel: kernel[2]
-    ),
+    "emulator-torch": lambda: TorchCore(torch.device("cpu"), discovery.emulated_kernels(), lnc=2),
     "sdk-simulator": lambda: SimulatedCore("simulator:0", discovery.sdk_kernels(), lnc=2),
     "chip": lambda: discovery.open_neuron_core(0),
 }

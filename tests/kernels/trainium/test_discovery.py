@@ -9,7 +9,6 @@ import torch
 
 from sparsekit.kernels.trainium import discovery, emulator
 from sparsekit.kernels.trainium.backend import open_backend
-from sparsekit.kernels.trainium.cores import TorchCore
 from tests.helpers import run_python
 
 NATIVE = {"nki_op": object(), "device_count": lambda: 4}
@@ -90,18 +89,22 @@ print(all(module.nisa is sdk.isa for module in discovery.sdk_kernels()))
     assert run_python(script).split() == ["True"]
 
 
-def test_a_kernel_is_wrapped_once_and_a_failed_launch_names_the_unset_variable(monkeypatch):
-    def fail(revision):
-        raise OSError("it does not compile")
+@pytest.mark.parametrize(("setting", "physical"), [(None, 2), ("1", 1), ("2", 2)])
+def test_a_kernel_is_wrapped_once_and_its_handle_told_the_physical_cores(
+    install, monkeypatch, setting, physical
+):
+    def wrap_nki(kernel):
+        wrapped.append(kernel)
+        return {1: lambda revision: 1, 2: lambda revision: 2}
 
     wrapped, unhashable = [], []
-    core = TorchCore(torch.device("cpu"), None, wrap=lambda kernel: wrapped.append(kernel) or fail)
+    install({"torch_neuronx": NATIVE | {"wrap_nki": wrap_nki}, **REAL_NKI})
+    monkeypatch.setattr(torch, "device", lambda kind, index: f"{kind}:{index}")
     monkeypatch.delenv("NEURON_LOGICAL_NC_CONFIG", raising=False)
-    with pytest.raises(OSError, match="NEURON_LOGICAL_NC_CONFIG is not set"):
-        core.launch(unhashable)
-    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
-    with pytest.raises(OSError, match=r"compile$"):
-        core.launch(unhashable)
+    if setting:
+        monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", setting)
+    core = discovery.open_neuron_core(0)
+    assert core.launch(unhashable) == core.launch(unhashable) == physical
     assert len(wrapped) == 1
 
 
