@@ -11,9 +11,9 @@ from sparsekit.kernels.trainium.cores import LogicalCore
 from sparsekit.kernels.trainium.hardware import BANK_COLUMNS, SBUF_BYTES
 from sparsekit.kernels.trainium.padded import PaddedVectors, padded_length
 
-# Vectors that are live at once, and room for the tile of ones, a transpose and the scalars.
 _LIVE_VECTORS = 8
-_SPARE_BYTES = 2048
+# For the tile of ones, a transpose and its identity, the scalars, and the alignment of them all.
+_SPARE_BYTES = 4096
 
 
 def fits_in_sbuf(blocks: int, n: int) -> bool:

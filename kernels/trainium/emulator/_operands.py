@@ -21,7 +21,14 @@ from sparsekit.kernels.trainium.hardware import MAX_TENSOR_BYTES, PARTITIONS
 FLOATS = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4))
 
-_MAX_FREE_AXES = 3
+_USUAL_FREE_AXES = 3
+_FREE_AXES = {
+    "affine_select": 2,
+    "scalar_tensor_tensor": 2,
+    "iota": 4,
+    "memset": 4,
+    "tensor_reduce": 4,
+}
 _MAX_ELEMENTS = {MemoryRegion.sbuf: 2**16, MemoryRegion.psum: 2**12}
 
 
@@ -73,10 +80,10 @@ def check_tiles(instruction: str, **tiles: NkiTensor) -> None:
             f"{subject} starts at partition {first}; {partitions} partitions must start at a "
             f"multiple of {alignment}",
         )
-        axes = merged(tile.axes[1:])
-        require(len(axes) <= _MAX_FREE_AXES, f"{subject} has over {_MAX_FREE_AXES} free axes")
+        most = _FREE_AXES.get(instruction, _USUAL_FREE_AXES)
+        require(tile.ndim - 1 <= most, f"{subject} has over {most} free axes")
         require(
-            all(axis.length < 2**16 and axis.stride < 2**15 for axis in axes),
+            all(axis.length < 2**16 and axis.stride < 2**15 for axis in merged(tile.axes[1:])),
             f"{subject} has a count or a stride that does not fit 16 bits",
         )
         limit = _MAX_ELEMENTS[tile.buffer]

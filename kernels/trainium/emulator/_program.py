@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sparsekit.kernels.trainium.emulator._errors import RuleError, require
 from sparsekit.kernels.trainium.emulator._scalar import NkiScalar
 from sparsekit.kernels.trainium.emulator._tensor import MemoryRegion, NkiTensor, Storage, reach
-from sparsekit.kernels.trainium.hardware import BANK_BYTES, PSUM_BANKS, SBUF_BYTES
+from sparsekit.kernels.trainium.hardware import BANK_BYTES, PARTITIONS, PSUM_BANKS, SBUF_BYTES
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,6 +75,8 @@ class Program:
         self.shared: list[Storage] = []
         self.returned: Any = None
         self.code_size = 0
+        # The Tensor engine transposes by multiplying with an identity, which needs room in SBUF.
+        self.identities: set[np.dtype[Any]] = set()
         self._loops: tuple[Loop, ...] = ()
         # Keyed by id, since comparing device scalars is itself an error.
         self._scopes: dict[int, tuple[object, tuple[Loop, ...]]] = {}
@@ -204,8 +206,9 @@ class Program:
         return len(loops)
 
     def _check_capacity(self) -> None:
+        free_bytes = SBUF_BYTES - sum(PARTITIONS * dtype.itemsize for dtype in self.identities)
         for buffer, unit, capacity, unit_name in (
-            (MemoryRegion.sbuf, 1, SBUF_BYTES, "bytes of each SBUF partition"),
+            (MemoryRegion.sbuf, 1, free_bytes, "bytes of each SBUF partition"),
             (MemoryRegion.psum, BANK_BYTES, PSUM_BANKS, "PSUM banks"),
         ):
             changes: Counter[int] = Counter()

@@ -184,7 +184,8 @@ class NkiTensor:
 
     def reshape(self, shape: Sequence[int]) -> "NkiTensor":
         require(prod(shape) == self.size, f"cannot reshape {self.shape} to {tuple(shape)}")
-        require(not self.is_indirect(), "a view with a run-time index cannot be reshaped")
+        if self.is_indirect():
+            raise NotImplementedError("the emulator cannot reshape a view with a run-time index")
         fixed = self.axes[: int(self.storage.on_chip)]
         require(
             not fixed or (len(shape) > 1 and shape[0] == self.shape[0]),

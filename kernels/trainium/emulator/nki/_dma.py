@@ -40,6 +40,12 @@ def dma_copy(
     else:
         require(engine is enums.engine.unknown, "engine of dma_copy needs dge_mode.hwdge")
 
+    if dst.shift is not None or src.shift is not None:
+        require(dge_mode is not enums.dge_mode.none, "a run-time index rules out dge_mode.none")
+        require(
+            dst.ndim == src.ndim,
+            f"with a run-time index, dma_copy needs as many axes in {src.shape} as in {dst.shape}",
+        )
     listed = [side.row_indices for side in (dst, src) if side.row_indices is not None]
     if listed:
         require(len(listed) == 1, "only one side of dma_copy may have a vector_offset")

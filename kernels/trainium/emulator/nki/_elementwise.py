@@ -14,6 +14,7 @@ from sparsekit.kernels.trainium.emulator._errors import (
     require_ints,
 )
 from sparsekit.kernels.trainium.emulator._operands import (
+    FLOATS,
     Activation,
     Coefficients,
     Operator,
@@ -97,9 +98,14 @@ def tensor_copy_predicated(
         check_elementwise(instruction, dst=dst, src=src)
         check_one_psum_input(instruction, src, predicate)
         require(src.dtype == dst.dtype, f"{instruction} cannot convert types")
+        require(not reverse_pred, f"reverse_pred of {instruction} needs a number as src")
         inputs.append(src)
     else:
         check_constant(instruction, src, dst.dtype)
+        require(
+            isinstance(src, float) or dst.dtype not in FLOATS,
+            f"{instruction} needs a float for a tile of {dst.dtype}, not {src}",
+        )
 
     def compute(before: NDArray[Any], flags: NDArray[Any], *tile: NDArray[Any]) -> NDArray[Any]:
         chosen = flat(tile[0]) if tile else np.array(src, dst.dtype)
@@ -194,6 +200,7 @@ def tensor_scalar_reduce(
         reduce_res=reduce_res is None,
     )
     assert reduce_res is not None
+    require(not reverse0, f"NKI does not support reverse0 of {instruction} yet")
     require(reduce_init is None, f"reduce_init of {instruction} needs reduce_cmd.load_reduce")
     check_elementwise(instruction, dst=dst, data=data)
     check_column(instruction, "reduce_res", reduce_res, data)
@@ -201,7 +208,7 @@ def tensor_scalar_reduce(
         isinstance(reduce_op, Operator) and reduce_op.reduces and reduce_op.name != "subtract",
         f"{instruction} reduces with add, multiply, maximum or minimum",
     )
-    apply = arithmetic(instruction, op0, reverse0)
+    apply = arithmetic(instruction, op0)
     coefficients = Coefficients(instruction, data, operand0=operand0)
 
     def compute(values: NDArray[Any], *tiles: NDArray[Any]) -> Any:

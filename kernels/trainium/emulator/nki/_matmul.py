@@ -106,6 +106,7 @@ def nc_transpose(
         check_in(MemoryRegion.psum, "nc_transpose", dst=dst)
         require(dst.offset * dst.dtype.itemsize % 4 == 0, "dst must start on a 4-byte boundary")
         seconds = matmul_seconds(columns, rows, data.dtype.itemsize)
+        current().identities.add(data.dtype)
     else:
         require(
             max(rows, columns) <= _VECTOR_TRANSPOSE_LIMIT,

@@ -139,7 +139,19 @@ def test_memory_spaces(message, body):
     ("multiple of 32", lambda x: nisa.memset(blank()[8:16], 0)),
     ("multiple of 64", lambda x: nisa.memset(blank()[32:96], 0)),
     ("multiple of 128", lambda x: nisa.memset(blank()[32:], 0)),
-    ("over 3 free axes", lambda x: nisa.memset(blank(1, 3, 3, 3, 3)[:, :2, :2, :2, :2], 0)),
+    ("over 4 free axes", lambda x: tile(1, 2, 2, 2, 2, 2)),
+    (
+        "over 3 free axes",
+        lambda x: nisa.tensor_scalar(blank(1, 16), tile(1, 2, 2, 2, 2), nl.add, 1),
+    ),
+    (
+        "over 2 free axes",
+        lambda x: nisa.scalar_tensor_tensor(blank(128, 2, 2, 1), tile(), nl.add, 1, nl.add, tile()),
+    ),
+    ("over 2 free axes", lambda x: nisa.affine_select(blank(128, 2, 2, 1), [[1, 4]], 1, tile(), 0)),
+    ("needs a float", lambda x: nisa.tensor_copy_predicated(tile(), 0, tile(dtype="u1"))),
+    ("a number as src", lambda x: nisa.tensor_copy_predicated(tile(), tile(), tile(dtype="u1"), 1)),
+    ("support reverse0", lambda x: scale_and_reduce(reverse0=True)),
     ("fit 16 bits", lambda x: nisa.memset(blank(1, 2**16, dtype=nl.int8), 0)),
     ("fit 16 bits", lambda x: nisa.memset(blank(1, 2, 2**15, dtype=nl.int8)[:, :, :2], 0)),
     ("over 65536 elements", lambda x: nisa.memset(blank(1, 3, 30001)[:, :, :30000], 0)),
@@ -195,6 +207,11 @@ HWDGE = nisa.dge_mode.hwdge
     ("convert types", lambda x: nisa.dma_copy(blank(dtype=nl.bfloat16), x, dge_mode=HWDGE)),
     ("needs dge_mode.hwdge", lambda x: nisa.dma_copy(blank(), x, engine=nisa.engine.sync)),
     ("members of", lambda x: nisa.dma_copy(blank(), x, oob_mode=1)),
+    ("as many axes", lambda x: nisa.dma_copy(blank(1, 4), x[scalar()])),
+    (
+        "rules out dge_mode.none",
+        lambda x: nisa.dma_copy(blank(1, 4), x[nl.ds(scalar(), 1)], dge_mode=nisa.dge_mode.none),
+    ),
     ("Trainium3", lambda x: nisa.dma_copy(blank(), x, priority=1)),
     ("swdge", lambda x: nisa.dma_copy(blank(), rows(x, index(128, 1)), dge_mode=HWDGE)),
     ("needs an HBM tensor", lambda x: rows(tile(), index(128, 1))),
@@ -303,6 +320,10 @@ def hold_through_loop(x):
 @cases(
     ("212480 bytes of each SBUF partition", lambda x: hold(4, 13_280, nl.sbuf)),
     ("240000 bytes of each SBUF partition", hold_through_loop),
+    (
+        "there are 211952",
+        lambda x: (hold(4, 13_279, nl.sbuf), nisa.nc_transpose(psum(), tile(4, 4))),
+    ),
     ("9 PSUM banks", lambda x: hold(9, 1, nl.psum)),
     ("10 PSUM banks", lambda x: hold(5, 513, nl.psum)),
 )
@@ -339,7 +360,7 @@ def read_what_an_earlier_trip_wrote(x):
     ("never written", read_past_what_was_written),
     ("never written", read_what_an_earlier_trip_wrote),
     ("never written", lambda x: nisa.dma_copy(blank(), rows(shared(), index(128, 1)))),
-    ("never written", lambda x: nisa.tensor_copy_predicated(blank(), 0, tile(dtype=nl.uint8))),
+    ("never written", lambda x: nisa.tensor_copy_predicated(blank(), 0.0, tile(dtype="u1"))),
 )
 def test_unwritten_memory(message, body):
     assert_refused(message, body)
@@ -444,3 +465,5 @@ def test_what_is_not_modelled_says_so():
         launch(lambda x: scale_and_reduce(reduce_cmd=nisa.reduce_cmd.reduce))
     with pytest.raises(NotImplementedError, match="oob_mode= of dma_copy"):
         launch(lambda x: nisa.dma_copy(blank(), x, oob_mode=nisa.oob_mode.skip))
+    with pytest.raises(NotImplementedError, match="reshape a view with a run-time index"):
+        launch(lambda x: x[scalar()].reshape((2, 2)))

@@ -123,10 +123,11 @@ def test_reductions(x):
         nisa.activation(tile, nl.square, tile, reduce_op=nl.add, reduce_res=dst, reduce_cmd=reset)
 
     def negated_gap(dst, tile):
-        options = {"reverse0": True, "reduce_res_negate": True}
-        nisa.tensor_scalar_reduce(tile, tile, nl.subtract, 3.0, nl.minimum, dst, **options)
+        nisa.tensor_scalar_reduce(
+            tile, tile, nl.subtract, 3.0, nl.minimum, dst, reduce_res_negate=True
+        )
 
-    np.testing.assert_array_equal(apply(negated_gap, x, (128, 1))[:, 0], x.max(axis=1) - 3)
+    np.testing.assert_array_equal(apply(negated_gap, x, (128, 1))[:, 0], 3 - x.min(axis=1))
     maxima = x.reshape(128, 2, 3).max(axis=2)
     np.testing.assert_array_equal(apply(negated_maxima, x, (128, 2)), -maxima)
     np.testing.assert_array_equal(apply(sum_of_squares, x, (128, 1))[:, 0], (x * x).sum(axis=1))
