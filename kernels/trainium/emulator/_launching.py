@@ -3,10 +3,12 @@
 import inspect
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, update_wrapper
-from typing import Any
+from threading import RLock
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,10 @@ from sparsekit.kernels.trainium.emulator._profiling import (
 )
 from sparsekit.kernels.trainium.emulator._program import Program, loop_nest
 from sparsekit.kernels.trainium.emulator._tensor import MemoryRegion, NkiTensor, Storage
+
+# A traced instruction takes about 3 kB. The largest launches have half as many as are kept.
+_KEPT_INSTRUCTIONS = 100_000
+_KEPT_TRACES = 256
 
 
 class Kernel:
@@ -51,7 +57,7 @@ class Kernel:
             else (name, _Constant(value, _spelling(name, value)))
             for name, value in given.items()
         )
-        programs = _trace(self.func, lnc, key)
+        programs = _traces.get(self.func, lnc, key)
 
         profiles = active_profiles.get()
         usages = [Usage(code_size=program.code_size) for program in programs] if profiles else None
@@ -83,6 +89,31 @@ class _Constant:
     spelling: str  # Tells apart 1, 1.0 and True, which are equal.
 
 
+_Key: TypeAlias = tuple[tuple[str, _Input | _Constant], ...]
+
+
+class _TraceCache:
+    """The traces last used. Like the SDK's cache, it sees arguments and not closures or globals."""
+
+    def __init__(self) -> None:
+        self._programs: OrderedDict[object, list[Program]] = OrderedDict()
+        self._instructions = 0
+        self._lock = RLock()
+
+    def get(self, func: Callable[..., Any], lnc: int, key: _Key) -> list[Program]:
+        with self._lock:
+            if programs := self._programs.get((func, lnc, key)):
+                self._programs.move_to_end((func, lnc, key))
+                return programs
+            programs = self._programs[func, lnc, key] = _trace(func, lnc, key)
+            self._instructions += sum(program.code_size for program in programs)
+            while self._instructions > _KEPT_INSTRUCTIONS or len(self._programs) > _KEPT_TRACES:
+                _, oldest = self._programs.popitem(last=False)
+                self._instructions -= sum(program.code_size for program in oldest)
+            return programs
+
+
+_traces = _TraceCache()
 _signature = lru_cache(maxsize=256)(inspect.signature)
 
 
@@ -102,11 +133,7 @@ def _spelling(name: str, value: object) -> str:
     return repr(value)
 
 
-@lru_cache(maxsize=256)
-def _trace(
-    func: Callable[..., Any], lnc: int, key: tuple[tuple[str, _Input | _Constant], ...]
-) -> list[Program]:
-    """Like the SDK's cache of traces, this one sees the arguments and not closures or globals."""
+def _trace(func: Callable[..., Any], lnc: int, key: _Key) -> list[Program]:
     storages = {
         name: Storage(given.shape, given.dtype, MemoryRegion.shared_hbm, argument=name)
         for name, given in key

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sparsekit.kernels.trainium import emulator
+from sparsekit.kernels.trainium.emulator import _launching
 
 with emulator.installed():
     import nki
@@ -209,6 +210,22 @@ def test_a_loop_is_traced_once_and_runs_as_often_as_its_bound_says(x):
         got = sum_odd_columns(x, np.array([[count]], np.int32))
         np.testing.assert_array_equal(got[:, 0], x[:, 1 : 2 * count : 2].sum(axis=1))
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize(("limit", "room"), [("_KEPT_INSTRUCTIONS", 5), ("_KEPT_TRACES", 2)])
+def test_only_the_traces_last_used_are_kept(x, monkeypatch, limit, room):
+    monkeypatch.setattr(_launching, "_traces", _launching._TraceCache())
+    monkeypatch.setattr(_launching, limit, room)
+    traced = []
+
+    @nki.jit
+    def copy(x, name):
+        traced.append(name)
+        return store(load(x))
+
+    for name in "abacab":
+        copy(x, name)
+    assert "".join(traced) == "abcb"
 
 
 def test_scalars_wrap_at_32_bits(x):
