@@ -48,7 +48,9 @@ class NeuronAttention(Attention):
             layout.restore(self._joined(q, parts), self._slots(launches, False), q.shape[2])
             for parts in zip(*results, strict=True)
         )
-        return out[..., : v.shape[3]], statistics[..., 1].log() - statistics[..., 0]
+        offset, total = statistics.unbind(3)
+        # The chip's logarithm is not specified at 0.
+        return out[..., : v.shape[3]], torch.where(total == 0, -torch.inf, total.log() - offset)
 
     def backward(
         self,

@@ -34,6 +34,7 @@ from sparsekit.kernels.trainium.discovery import open_emulated_core, open_neuron
 from sparsekit.kernels.trainium.hardware import (
     HOST_BYTES_PER_SECOND,
     LAUNCH_SECONDS,
+    MAX_TORCH_INDEX,
     WORTH_SHARING_SECONDS,
 )
 from sparsekit.kernels.trainium.padded import MAX_VECTORS, BasisMember, PaddedVectors, padded_length
@@ -116,6 +117,11 @@ class NeuronBackend(Backend):
         return to_numpy(array) if isinstance(given, np.ndarray) else to_torch(to_numpy(array))
 
     def positions(self, indices: NDArray[Any]) -> Array:
+        if (last := indices.max(initial=0)) > MAX_TORCH_INDEX:
+            raise ValueError(
+                f"this needs row {last:,} of an array on {self.name}, where torch rounds indices "
+                f"above {MAX_TORCH_INDEX:,}. Spread the matrix over more ranks"
+            )
         return self._core.upload(indices.astype(np.int32))
 
     def columns(self, vectors: PaddedVectors) -> Array:

@@ -1,6 +1,6 @@
 """Finds out, once for each core, whether its batched gather reads indices in the order we expect.
 
-That order is the one thing on which the kernels and the emulator could agree and both be wrong.
+The kernels and the emulator could agree on that order and both be wrong, with no error on a chip.
 """
 
 import warnings
@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from sparsekit.kernels.interchange import to_numpy
+from sparsekit.kernels.interchange import BFLOAT16, FLOAT32, to_numpy
 from sparsekit.kernels.trainium.cores import LogicalCore
 from sparsekit.kernels.trainium.padded import ROW_MULTIPLE
 from sparsekit.kernels.trainium.slicing import MAX_SLOTS, Pass
@@ -19,14 +19,14 @@ from sparsekit.kernels.trainium.slicing import MAX_SLOTS, Pass
 def gathers_in_batches(core: LogicalCore) -> bool:
     """Whether to use the batched gather. If not, the user is warned of the cost."""
     # An empty context keeps the trial out of any profile that the caller has open.
-    trial = Context().run
+    unprofiled = Context().run
     try:
-        if trial(_gathers_correctly, core, batched=True):
+        if unprofiled(_gathers_correctly, core, batched=True):
             return True
         fault = "returned rows in an unexpected order"
     except Exception as error:  # The SDK's compiler and runtime have no common base class.
         fault = f"failed ({type(error).__name__}: {error})"
-    if not trial(_gathers_correctly, core, batched=False):
+    if not unprofiled(_gathers_correctly, core, batched=False):
         raise RuntimeError(
             f"indirect DMA gives wrong rows on {core.name}, so CSR products cannot be trusted "
             "there. Use layout='bsr', and report this with the output of `sparsekit doctor`"
@@ -41,17 +41,16 @@ def gathers_in_batches(core: LogicalCore) -> bool:
 
 
 def _gathers_correctly(core: LogicalCore, batched: bool) -> bool:
-    """Shuffle distinct rows, in a full batch and in one whose slots do not divide 128."""
-    buckets = ((1, MAX_SLOTS, 2), (1, 5, 2))
-    rows = ROW_MULTIPLE * (MAX_SLOTS + 5)
-    shuffle = Pass(buckets, np.random.default_rng(0).permutation(rows).astype(np.int32))
-    indices = core.upload((shuffle.gather_order() if batched else shuffle.indices)[:, None])
-    for columns in (1, 3):
-        x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
+    """Gather a full batch and one whose slots do not divide 128, from fewer rows than either."""
+    rng, buckets = np.random.default_rng(0), ((1, MAX_SLOTS, 2), (1, 5, 2))
+    trial = Pass(buckets, rng.integers(256, size=ROW_MULTIPLE * (MAX_SLOTS + 5), dtype=np.int32))
+    indices = core.upload((trial.gather_order() if batched else trial.indices)[:, None])
+    for columns, dtype in (1, FLOAT32), (3, BFLOAT16):
+        x = rng.permuted(np.indices((256, columns))[0], axis=0).astype(dtype)  # Exact in both.
         got = core.launch(
             core.kernels.csr.csr_product,
-            *(indices, None, core.upload(x), buckets, False, batched, "float32"),
+            *(indices, None, core.upload(x), buckets, False, batched, dtype.name),
         )
-        if not np.array_equal(to_numpy(got), x[shuffle.indices]):
+        if not np.array_equal(to_numpy(got), x[trial.indices]):
             return False
     return True

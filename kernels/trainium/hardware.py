@@ -15,6 +15,7 @@ CORES_PER_CHIP = 8  # Physical ones.
 
 # Run-time offsets are 32 bits wide, and larger tensors have been addressed wrongly with no error.
 MAX_TENSOR_BYTES = 2**32 - 1
+MAX_TORCH_INDEX = 2**24  # TorchNeuron's indexing is reported to pass indices through float32.
 
 LAUNCH_SECONDS = 185e-6  # The middle of the range reported for a launch and a wait, 0.12-0.25 ms.
 HOST_BYTES_PER_SECOND = 16e6 / 1.3e-3

@@ -227,6 +227,7 @@ class BlockMatrix(NeuronMatrix):
     def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
         core, kernel = self._core, self._core.kernels.bsr.bsr_product
         parts, height = self._blocking.parts, padded_length(self.shape[0])
+        core.check_size(x.shape, dtype_of(x))
         core.check_size((height, x.shape[1]), FLOAT32)
         if self._blocking.fits_one_launch:
             return core.launch(kernel, self._blocks[0], x, parts[0].structure.key, dtype.name)

@@ -23,8 +23,19 @@ def one_column_only(indices):
     return indices.ravel()
 
 
+def no_repeats_in_a_batch(indices):
+    if indices.shape[1] > 1 and len(set(indices.flat)) < indices.size:
+        raise ValueError("a row is repeated")
+    return indices.ravel(order="F")
+
+
 @pytest.mark.parametrize(
-    ("chip", "warning"), [(by_rows, "unexpected order"), (one_column_only, "no such instruction")]
+    ("chip", "warning"),
+    [
+        (by_rows, "unexpected order"),
+        (one_column_only, "no such instruction"),
+        (no_repeats_in_a_batch, "a row is repeated"),
+    ],
 )
 def test_another_order_falls_back_to_one_column_and_warns_once(monkeypatch, rng, A, chip, warning):
     monkeypatch.setattr(_machine, "listed_rows", chip)

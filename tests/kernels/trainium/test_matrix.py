@@ -127,6 +127,21 @@ def test_sizes_that_the_chip_cannot_address_are_refused(emulated, monkeypatch, A
         emulated.zeros(2049, 1, np.dtype(np.float32))
 
 
+@both_layouts
+def test_a_resident_operand_beyond_the_chips_reach_is_refused(emulated, monkeypatch, rng, layout):
+    packed = emulated.pack(with_row_lengths(rng, [1], 1000), None, layout)
+    x = emulated.to_device(integers(rng, 1000, 2))
+    monkeypatch.setattr(cores, "MAX_TENSOR_BYTES", x.nbytes - 1)
+    with pytest.raises(ValueError, match="less than 4 GiB in one array"):
+        packed.multiply(x)
+
+
+def test_indices_that_torch_would_round_are_refused(emulated):
+    assert emulated.to_host(emulated.positions(np.array([2**24]))) == 2**24
+    with pytest.raises(ValueError, match="row 16,777,217"):
+        emulated.positions(np.array([0, 2**24 + 1]))
+
+
 @pytest.mark.parametrize(
     ("make", "faster"),
     [
