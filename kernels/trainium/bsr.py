@@ -6,7 +6,7 @@ import nki.language as nl
 
 from sparsekit.kernels.trainium.blocking import BLOCK, BLOCKS_PER_DMA, Group, find_structure
 from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
-from sparsekit.kernels.trainium.tiles import Index, Tensor, sbuf, this_core
+from sparsekit.kernels.trainium.tiles import Index, Tensor, filled, sbuf, this_core
 
 
 @nki.jit
@@ -54,8 +54,8 @@ def _multiply_group(
 ) -> None:
     dtype = x.dtype if x.dtype == blocks.dtype else nl.float32
     panel = nl.ds(start=first_column, size=width)
-    # A block streams through the engine twice as fast as it loads, so a lone vector stays put.
-    # The sums then come out as a row, which is the same bytes as the column that is wanted.
+    # A block is twice as quick as the moving operand, so a lone vector is made the stationary one.
+    # The sums then come out as a row, which the DMA stores as the column that is wanted.
     is_vector = width == 1
     sums_shape = (1, BLOCK) if is_vector else (BLOCK, width)
     sums_psum: dict[int, Tensor] = {}
@@ -89,7 +89,6 @@ def _store_zeros(out: Tensor, rows: tuple[int, ...], first_column: Index, width:
     if not rows:
         return
     panel = nl.ds(start=first_column, size=width)
-    zeros_sbuf = sbuf(width, dtype=out.dtype)
-    nisa.memset(dst=zeros_sbuf, value=0.0)
+    zeros_sbuf = filled(0.0, width, dtype=out.dtype)
     for row in rows:
         nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=zeros_sbuf)

@@ -10,10 +10,12 @@ from sparsekit.kernels.trainium.blocking import BLOCK, Structure, find_structure
 from sparsekit.kernels.trainium.tiles import (
     Index,
     Tensor,
+    filled,
     load_count,
     load_everywhere,
     output_like,
     product,
+    psum,
     quotient,
     sbuf,
     this_core,
@@ -43,7 +45,7 @@ def cg_steps(
         `‖r‖², pᵀAp, alpha` of each step.
     Layout
         The blocks stay in SBUF, and so does each vector, with a column for each block row. Both
-        cores run every step, since they could not share one without meeting. Core 0 stores the
+        cores run every step, since sharing one would need a barrier. Core 0 stores the
         vectors. Each stores its history: a loop with no effect might be compiled away, and the
         compiler refuses cores whose loops differ.
     Limits
@@ -56,16 +58,16 @@ def cg_steps(
     outputs = [output_like(tensor) for tensor in (x, r, p, last_rho)]
     history = nl.ndarray(shape=(cores * max_count, 3), dtype=nl.float32, buffer=nl.shared_hbm)
     top = core * max_count
-    nisa.dma_copy(dst=history[top : top + max_count, :], src=_filled(3, 0.0)[0:max_count, :])
+    nisa.dma_copy(dst=history[top : top + max_count, :], src=filled(0.0, 3)[0:max_count, :])
 
     blocks_sbuf = sbuf(blocks.shape[1])
     nisa.dma_copy(dst=blocks_sbuf, src=blocks)
     x_sbuf, r_sbuf, p_sbuf = _load_vector(x), _load_vector(r), _load_vector(p)
     diagonal_sbuf = (
-        _filled(structure.block_rows, 1.0) if diagonal is None else _load_vector(diagonal)
+        filled(1.0, structure.block_rows) if diagonal is None else _load_vector(diagonal)
     )
     last_rho_sbuf, goal_sbuf = load_everywhere(last_rho), load_everywhere(goal)
-    ones_sbuf, record_sbuf = _filled(BLOCK, 1.0), sbuf(3)
+    ones_sbuf, record_sbuf = filled(1.0, BLOCK), sbuf(3)
     squares_sbuf, curvature_sbuf, alpha_sbuf = (record_sbuf[:, at : at + 1] for at in range(3))
     _dot(squares_sbuf, r_sbuf, r_sbuf, ones_sbuf)
 
@@ -108,7 +110,7 @@ def _multiply(structure: Structure, blocks_sbuf: Tensor, p_sbuf: Tensor) -> Tens
             for block, (column, row) in enumerate(group.blocks, start=group.first_block):
                 by_row[row].append((block, column))
 
-    q_psum = nl.ndarray(shape=p_sbuf.shape, dtype=nl.float32, buffer=nl.psum)
+    q_psum = psum(structure.block_rows)
     for row, members in enumerate(by_row):
         for at, (block, column) in enumerate(members):
             nisa.nc_matmul(
@@ -132,8 +134,7 @@ def _multiply(structure: Structure, blocks_sbuf: Tensor, p_sbuf: Tensor) -> Tens
 
 def _dot(out_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor, ones_sbuf: Tensor) -> None:
     """A matmul by ones adds up the partitions, and leaves the total on every one of them."""
-    part_sbuf = sbuf(1)
-    total_psum = nl.ndarray(shape=(BLOCK, 1), dtype=nl.float32, buffer=nl.psum)
+    part_sbuf, total_psum = sbuf(1), psum(1)
     nisa.tensor_reduce(dst=part_sbuf, op=nl.add, data=product(x_sbuf, y_sbuf), axis=(1,))
     nisa.nc_matmul(
         dst=total_psum,
@@ -158,12 +159,6 @@ def _axpy(
         operand1=y_sbuf,
         reverse1=subtract,
     )
-
-
-def _filled(columns: int, value: float) -> Tensor:
-    filled_sbuf = sbuf(columns)
-    nisa.memset(dst=filled_sbuf, value=value)
-    return filled_sbuf
 
 
 def _load_vector(vector: Tensor) -> Tensor:

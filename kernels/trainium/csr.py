@@ -8,6 +8,7 @@ from sparsekit.kernels.trainium.hardware import PARTITIONS
 from sparsekit.kernels.trainium.tiles import (
     Index,
     Tensor,
+    filled,
     load_rows,
     product,
     sbuf,
@@ -83,9 +84,7 @@ def append_zero_row(x: Tensor, revision: str) -> Tensor:
     out = nl.ndarray(shape=(n + 1, columns), dtype=x.dtype, buffer=nl.shared_hbm)
     _copy_rows(out, x)
     if this_core()[0] == 0:
-        zeros_sbuf = nl.ndarray(shape=(1, columns), dtype=x.dtype, buffer=nl.sbuf)
-        nisa.memset(dst=zeros_sbuf, value=0.0)
-        nisa.dma_copy(dst=out[n : n + 1, :], src=zeros_sbuf)
+        nisa.dma_copy(dst=out[n : n + 1, :], src=filled(0.0, columns, dtype=x.dtype)[0:1, :])
     return out
 
 

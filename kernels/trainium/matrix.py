@@ -21,7 +21,7 @@ from sparsekit.kernels.trainium.slicing import MAX_COLUMNS, slice_rows
 
 
 class NeuronMatrix(Packed):
-    """It takes over `matrix` and keeps it on the host, with the values that the core holds."""
+    """A packed matrix. It owns `matrix`, a host copy whose values it rounds to `dtype`."""
 
     def __init__(self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = matrix.shape, dtype
@@ -90,7 +90,7 @@ class NeuronMatrix(Packed):
         return _pack_again, (self._core.name, self._host, self.dtype, self.layout)
 
     def _suited_to(self, x: Array) -> "NeuronMatrix":
-        """This matrix, in a layout whose product with `x` is SciPy's."""
+        """This matrix, in a layout that spreads an Inf or NaN in `x` no further than SciPy."""
         return self
 
     @cached_property

@@ -72,13 +72,16 @@ class NeuronPattern(Pattern):
         sums: list[Any] = [0] * len(parts)
         for start in range(0, left.shape[1], _FEATURES_PER_LAUNCH):
             features = slice(start, start + _FEATURES_PER_LAUNCH)
-            rows, columns = self._upright(left[:, features]), self._upright(right[:, features])
+            rows, columns = (
+                self._transposed(left[:, features]),
+                self._transposed(right[:, features]),
+            )
             for i, part in enumerate(parts):
                 operands = rows[:, part.first_row * BLOCK :], columns, part.structure.key
                 sums[i] = sums[i] + core.launch(core.kernels.sddmm.sample_blocks, *operands)
         return list(map(to_numpy, sums))
 
-    def _upright(self, factor: Array) -> Array:
+    def _transposed(self, factor: Array) -> Array:
         """The transpose of a factor, padded with zeros to whole blocks."""
         n, k = factor.shape
         padded = self._core.zeros(k, padded_length(n), dtype=dtype_of(factor))

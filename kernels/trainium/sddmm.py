@@ -6,7 +6,7 @@ import nki.language as nl
 
 from sparsekit.kernels.trainium.blocking import BLOCK, Group, find_structure
 from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
-from sparsekit.kernels.trainium.tiles import Tensor, sbuf, this_core
+from sparsekit.kernels.trainium.tiles import Tensor, psum, sbuf, this_core
 
 _BLOCKS_PER_BANK = BANK_COLUMNS // BLOCK
 
@@ -43,7 +43,7 @@ def _sample_group(out: Tensor, left: Tensor, right: Tensor, group: Group) -> Non
     for first in range(0, len(group.blocks), _BLOCKS_PER_BANK):
         strip = group.blocks[first : first + _BLOCKS_PER_BANK]
         length = len(strip) * BLOCK
-        strip_psum = nl.ndarray(shape=(BLOCK, length), dtype=nl.float32, buffer=nl.psum)
+        strip_psum = psum(length)
         for at, (column, row) in enumerate(strip):
             if column != loaded_column:
                 loaded_column, right_sbuf = column, _load_tiles(right, column)

@@ -11,8 +11,8 @@ import nki.language as nl
 from sparsekit.kernels.masks import FULL
 from sparsekit.kernels.trainium.blocking import BLOCK
 from sparsekit.kernels.trainium.scheduling import Chunk, Job, Stage, find_schedule
-from sparsekit.kernels.trainium.strips import STRIP_TILES, Blocks, Share, psum, repeat, store_batch
-from sparsekit.kernels.trainium.tiles import Index, Tensor, sbuf
+from sparsekit.kernels.trainium.strips import STRIP_TILES, Blocks, Share, repeat, store_batch
+from sparsekit.kernels.trainium.tiles import Index, Tensor, psum, sbuf
 
 # A dropped score, and the least that a row's peak is taken to be. Both are finite, so that their
 # difference is no NaN, and far enough apart that a row of dropped scores has weights of exactly 0.
@@ -232,8 +232,8 @@ def _query_gradient(
     dq_psum = psum(dq_sbuf.shape[1])
     for at, strip in enumerate(_pieces(share.chunks[job], STRIP_TILES)):
         *keys, k = load(strip.stage)
-        _, slopes_sbuf = _slopes(queries, job.block, keys, strip, share)
-        k.add_weighted(dq_psum, slopes_sbuf, strip.others, at > 0)
+        _, score_grads_sbuf = _weights_and_gradients(queries, job.block, keys, strip, share)
+        k.add_weighted(dq_psum, score_grads_sbuf, strip.others, at > 0)
     nisa.tensor_scalar(dst=dq_sbuf, data=dq_psum, op0=nl.multiply, operand0=share.scale_sbuf)
 
 
@@ -246,20 +246,20 @@ def _key_gradients(
     for at, tile in enumerate(_pieces(share.chunks[job], 1)):
         (*queries, q, grad), (block,) = load(tile.stage), tile.others
         strip = tile._replace(others=(job.block,))
-        weights_sbuf, slopes_sbuf = _slopes(queries, block, keys, strip, share)
+        weights_sbuf, score_grads_sbuf = _weights_and_gradients(queries, block, keys, strip, share)
         nisa.nc_matmul(dst=dv_psum, stationary=weights_sbuf, moving=grad[block], accumulate=at > 0)
-        nisa.nc_matmul(dst=dk_psum, stationary=slopes_sbuf, moving=q[block], accumulate=at > 0)
+        nisa.nc_matmul(dst=dk_psum, stationary=score_grads_sbuf, moving=q[block], accumulate=at > 0)
     nisa.tensor_scalar(dst=dk_sbuf, data=dk_psum, op0=nl.multiply, operand0=share.scale_sbuf)
     nisa.tensor_copy(dst=dv_sbuf, src=dv_psum)
 
 
-def _slopes(
+def _weights_and_gradients(
     queries: Sequence[Blocks], block: int, keys: Sequence[Blocks], strip: Chunk, share: Share
 ) -> tuple[Tensor, Tensor]:
     """The weights that a block of queries gives a strip of keys, and their scores' gradient."""
     (q_sbuf, grad_sbuf, statistics_sbuf), (k_t, v_t) = (each[block] for each in queries), keys
     length, dtype = len(strip.others) * BLOCK, q_sbuf.dtype
-    weights_sbuf, slopes_sbuf = sbuf(length, dtype=dtype), sbuf(length, dtype=dtype)
+    weights_sbuf, score_grads_sbuf = sbuf(length, dtype=dtype), sbuf(length, dtype=dtype)
     nisa.activation(
         dst=weights_sbuf,
         op=nl.exp,
@@ -269,14 +269,14 @@ def _slopes(
     )
     share.mask(weights_sbuf, strip, 0.0)
     nisa.scalar_tensor_tensor(
-        dst=slopes_sbuf,
+        dst=score_grads_sbuf,
         data=v_t.multiplied(grad_sbuf, strip.others),
         op0=nl.subtract,
         operand0=statistics_sbuf[:, 1:2],
         op1=nl.multiply,
         operand1=weights_sbuf,
     )
-    return weights_sbuf, slopes_sbuf
+    return weights_sbuf, score_grads_sbuf
 
 
 def _loader(tensors: Sequence[Tensor], head: Index) -> Loader:

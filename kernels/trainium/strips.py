@@ -6,7 +6,7 @@ name ends in `_t`, and (128 tokens, dim) in the others.
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Final
+from typing import Final
 
 import nki.isa as nisa
 import nki.language as nl
@@ -15,7 +15,7 @@ from sparsekit.kernels.masks import FULL
 from sparsekit.kernels.trainium.blocking import BLOCK
 from sparsekit.kernels.trainium.hardware import BANK_COLUMNS
 from sparsekit.kernels.trainium.scheduling import Chunk, Job, Schedule, progressions, staged
-from sparsekit.kernels.trainium.tiles import Index, Tensor, load_everywhere, sbuf, this_core
+from sparsekit.kernels.trainium.tiles import Index, Tensor, load_everywhere, psum, sbuf, this_core
 
 STRIP_TILES: Final = BANK_COLUMNS // BLOCK
 
@@ -58,19 +58,19 @@ class Blocks:
     ) -> None:
         """`sum += tile @ block` for each tile of a strip. The first opens the sum, if it is not."""
         length, dtype = len(blocks) * BLOCK, strip_sbuf.dtype
-        turned_psum, turned_sbuf = psum(length, dtype), sbuf(length, dtype=dtype)
+        transposed_psum, transposed_sbuf = psum(length, dtype), sbuf(length, dtype=dtype)
         for at in range(len(blocks)):
             nisa.nc_transpose(
-                dst=tile_of(turned_psum, at),
+                dst=tile_of(transposed_psum, at),
                 data=tile_of(strip_sbuf, at),
                 engine=nisa.engine.tensor,
             )
-        # The Vector engine has the scores to attend to.
-        nisa.tensor_copy(dst=turned_sbuf, src=turned_psum, engine=nisa.engine.scalar)
+        # On the Scalar engine, since the Vector engine is busy with the scores.
+        nisa.tensor_copy(dst=transposed_sbuf, src=transposed_psum, engine=nisa.engine.scalar)
         for at, block in enumerate(blocks):
             nisa.nc_matmul(
                 dst=sum_psum,
-                stationary=tile_of(turned_sbuf, at),
+                stationary=tile_of(transposed_sbuf, at),
                 moving=self[block],
                 accumulate=is_open or at > 0,
             )
@@ -79,7 +79,7 @@ class Blocks:
 class Share:
     """The traced core's jobs, and what it holds for all heads: the scale and the partial tiles.
 
-    A stage takes a block from each of the tensors `staging`.
+    `staging` lists the tensors whose blocks a stage holds, which sets how many fit in one.
     """
 
     def __init__(
@@ -110,11 +110,6 @@ class Share:
                 if kind != FULL:
                     tile_sbuf = tile_of(strip_sbuf, at)
                     nisa.tensor_copy_predicated(dst=tile_sbuf, src=value, predicate=masks[kind])
-
-
-def psum(width: int, dtype: Any = nl.float32) -> Tensor:
-    """A new tile of PSUM on all the partitions."""
-    return nl.ndarray(shape=(BLOCK, width), dtype=dtype, buffer=nl.psum)
 
 
 def tile_of(strip: Tensor, at: int) -> Tensor:

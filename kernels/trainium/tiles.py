@@ -1,4 +1,4 @@
-"""What the NKI kernels share: who runs them, how rows map to partitions, and safe division.
+"""What the NKI kernels share: who runs them, new tiles, rows on partitions, and safe division.
 
 Every kernel ends with a `revision` argument that it does not use. The SDK keeps traces on disk,
 keyed on a kernel's arguments, and this keeps it from running code traced from an older source.
@@ -29,6 +29,18 @@ def this_core() -> tuple[int, int]:
 def sbuf(*free_shape: int, dtype: Any = nl.float32) -> Tensor:
     """A new tile on all the partitions."""
     return nl.ndarray(shape=(PARTITIONS, *free_shape), dtype=dtype, buffer=nl.sbuf)
+
+
+def psum(width: int, dtype: Any = nl.float32) -> Tensor:
+    """A new tile of PSUM on all the partitions."""
+    return nl.ndarray(shape=(PARTITIONS, width), dtype=dtype, buffer=nl.psum)
+
+
+def filled(value: float, *free_shape: int, dtype: Any = nl.float32) -> Tensor:
+    """`sbuf`, with `value` in every element."""
+    filled_sbuf = sbuf(*free_shape, dtype=dtype)
+    nisa.memset(dst=filled_sbuf, value=value)
+    return filled_sbuf
 
 
 def output_like(tensor: Tensor) -> Tensor:

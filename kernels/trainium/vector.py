@@ -2,8 +2,8 @@
 
 Shapes
     k vectors are the columns of an (n, k) tensor; a diagonal is (n, 1); scalars are (1, k).
-    Sums come back as (128 * cores, sums, k) partial sums, which the caller adds up, because the
-    two cores have no way to meet that NKI 0.7 and 0.8 share.
+    Sums come back as (128 * cores, sums, k) partial sums, which the caller adds up, because NKI
+    0.8 deprecates 0.7's calls for passing data between the two cores.
 Layout
     Each core takes a run of the rows, in tiles of shape (128, depth, k), in a device loop.
 Limits
@@ -23,6 +23,7 @@ from sparsekit.kernels.trainium.padded import MAX_VECTORS
 from sparsekit.kernels.trainium.tiles import (
     Index,
     Tensor,
+    filled,
     load_count,
     load_everywhere,
     load_rows,
@@ -232,9 +233,7 @@ def _weighed(diagonal: Tensor | None, row: Index, x_sbuf: Tensor) -> Tensor:
 
 
 def _zero_sums(count: int, vectors: Tensor) -> Tensor:
-    sums_sbuf = sbuf(count, vectors.shape[1])
-    nisa.memset(dst=sums_sbuf, value=0.0)
-    return sums_sbuf
+    return filled(0.0, count, vectors.shape[1])
 
 
 def _add_dot(sums_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor) -> None:

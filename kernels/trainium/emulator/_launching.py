@@ -26,7 +26,7 @@ from sparsekit.kernels.trainium.emulator._profiling import (
 from sparsekit.kernels.trainium.emulator._program import Program, loop_nest
 from sparsekit.kernels.trainium.emulator._tensor import MemoryRegion, NkiTensor, Storage
 
-# A traced instruction takes about 3 kB. The largest launches have half as many as are kept.
+# A traced instruction takes over 2 kB. The largest launches have half as many as are kept.
 _KEPT_INSTRUCTIONS = 100_000
 _KEPT_TRACES = 256
 

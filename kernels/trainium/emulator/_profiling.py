@@ -124,6 +124,15 @@ def profile() -> Iterator[Profile]:
     ------
     Profile
         It fills as kernels are launched.
+
+    Examples
+    --------
+    >>> import numpy as np, sparsekit as sk
+    >>> op = sk.from_dense(np.ones((128, 128), np.float32)).to("neuron-emu", layout="bsr")
+    >>> with profile() as counts:
+    ...     y = op @ np.ones(128, np.float32)
+    >>> [launch.kernel for launch in counts.records]
+    ['bsr_product']
     """
     counts = Profile()
     token = active_profiles.set((*active_profiles.get(), counts))
