@@ -49,7 +49,8 @@ class Storage:
         return self.buffer in (MemoryRegion.sbuf, MemoryRegion.psum)
 
     def __str__(self) -> str:
-        return f"{self.argument or self.buffer.value} {self.dtype}{list(self.shape)}"
+        # Most checks build their message beforehand, and NumPy is slow to print a dtype.
+        return f"{self.argument or self.buffer.value} {self.dtype.type.__name__}{list(self.shape)}"
 
 
 class Axis(NamedTuple):

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from sparsekit.kernels.trainium import discovery
 from sparsekit.kernels.trainium.backend import NeuronBackend
@@ -17,6 +18,13 @@ CORES = {
     "sdk-simulator": lambda: SimulatedCore("simulator:0", discovery.sdk_kernels(), lnc=2),
     "chip": lambda: discovery.open_neuron_core(0),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread():
+    """On a busy machine, threads make the emulator's small matmuls many times slower."""
+    with threadpool_limits(1):
+        yield
 
 
 @cache
