@@ -5,6 +5,7 @@ Python file that keeps failures to itself, and they are raised once the library 
 """
 
 import io
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import h5py
 # From this version of the file format on, HDF5 checksums its own structures.
 _VERSIONS = ("v110", "latest")
 _CHUNK_CACHE_BYTES = 1 << 22  # holds the chunk being filled, so that it is compressed once
+_WRITE_BEHIND_BYTES = 1 << 24
 
 
 class _UnfailingFile(io.FileIO):
@@ -26,11 +28,19 @@ class _UnfailingFile(io.FileIO):
         rest = memoryview(content).cast("B")
         size = len(rest)
         try:
-            while rest and not self.failure:  # one system call writes at most 2 GB
-                rest = rest[super().write(rest) :]
+            while rest and not self.failure:
+                rest = rest[self._write_behind(rest[:_WRITE_BEHIND_BYTES]) :]
         except OSError as error:
             self.failure = error.with_traceback(None)  # whose frame holds HDF5's buffer
         return size
+
+    def _write_behind(self, piece: memoryview) -> int:
+        """Let the disk start on a large piece now, rather than at the final sync."""
+        count = super().write(piece)
+        if count == _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # Linux starts to write the pages, and drops only clean ones
+                os.posix_fadvise(self.fileno(), self.tell() - count, count, os.POSIX_FADV_DONTNEED)
+        return count
 
     def truncate(self, size: int | None = None) -> int:
         try:
