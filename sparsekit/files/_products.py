@@ -1,5 +1,7 @@
-"""Products with a matrix on disk: a thread reads the next block while the kernels use this one."""
+"""Products with a matrix on disk: one block is read while the kernels use another."""
 
+from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,10 +11,12 @@ from sparsekit.files._memory import require_memory
 from sparsekit.kernels.cpu import scatter
 from sparsekit.kernels.cpu.csr import Csr
 from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels
-from sparsekit.kernels.cpu.pool import get_num_threads
 
 if TYPE_CHECKING:
     from sparsekit.files._hdf5.lines import Block, Lines
+
+# From here on, it pays to zero and add a second output so that both threads can scatter at once.
+_ENTRIES_PER_ROW = 16
 
 
 def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
@@ -22,7 +26,7 @@ def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
     require_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, f"a product of shape {shape}")
     x, out = for_kernels(x, dtype), np.zeros(shape, dtype)
 
-    def add_product(block: "Block") -> None:
+    def add_product(out: Array, block: "Block") -> None:
         span = np.s_[block.start : block.stop]
         source, target = (x[span], out) if transposed else (x, out[span])
         if dtype not in KERNEL_DTYPES:
@@ -35,14 +39,28 @@ def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
             lines.matrix(block)
             raise
 
-    lines.for_each(add_product)
+    if not transposed and x.ndim == 1:  # blocks write to different rows
+        lines.share(partial(add_product, out), partial(add_product, out))
+    elif (
+        transposed
+        and out.nbytes <= lines.spare_bytes
+        and lines.entries >= _ENTRIES_PER_ROW * len(out)
+    ):
+        other = np.zeros(shape, dtype)
+        lines.share(partial(add_product, out), partial(add_product, other))
+        with np.errstate(all="ignore"):  # as silent about infinities as the kernels are
+            out += other
+    else:
+        with closing(lines.blocks()) as blocks:
+            for block in blocks:
+                add_product(out, block)
     return out
 
 
 def _gather(block: "Block", x: Array, out: Array) -> None:
     matrix = Csr((len(out), len(x)), _values(block, x), block.indices, block.pointers)
-    if x.ndim == 1 and get_num_threads() <= 2:
-        matrix.work = 0  # one task, since the other core is reading
+    if x.ndim == 1:
+        matrix.work = 0  # one task, which takes about as long as reading the block did
     matrix.multiply(x, out)
 
 

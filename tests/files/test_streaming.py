@@ -58,6 +58,24 @@ def test_products_promote_as_numpy_does(path, rng, format, stored, given):
         assert_close(F.rmatvec(1j * x), matrix.toarray().conj().T @ (1j * x))
 
 
+def test_a_transposed_product_by_two_threads_repeats_bit_for_bit(path, rng, monkeypatch):
+    monkeypatch.setattr("sparsekit.files._hdf5.lines._LONGEST_BLOCK", 500)
+    matrix, y = random_matrix(rng, (400, 50), density=0.5), rng.normal(size=400)
+    with sk.open(anndata_file(path, matrix)) as F:
+        assert_close(F.T @ y, matrix.T @ y)
+        assert len({(F.T @ y).tobytes() for _ in range(10)}) == 1
+
+
+@pytest.mark.parametrize("row", [100, 101])
+def test_a_bad_index_is_reported_by_whichever_thread_meets_it(path, row):
+    matrix = sp.csr_array(np.ones((200, 200)))
+    matrix.indices[200 * row] = 200
+    with sk.open(anndata_file(path, matrix), max_memory=SMALL) as F:  # a row to a block
+        for product in (F.matvec, F.rmatvec):
+            with pytest.raises(sk.FileFormatError, match="is 200; expected"):
+                product(np.ones(200))
+
+
 def test_integer_products_are_exact(path, format):
     matrix = sp.coo_array(np.array([[2**53 + 1, 0], [1, 2]])).asformat(format)
     with sk.open(anndata_file(path, matrix)) as F:

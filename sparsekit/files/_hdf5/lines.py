@@ -4,12 +4,11 @@ A *line* is a row of a CSR matrix or a column of a CSC matrix. Either way, a run
 back as the arrays of a CSR matrix. Nothing here grows with the file, not even the pointers.
 """
 
-from collections import deque
+import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
-from itertools import cycle, pairwise
+from itertools import cycle, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +28,6 @@ _LONGEST_BLOCK = 1 << 20
 _WORKING_BYTES = 40
 # Reading this many unwanted entries is quicker than making another request.
 _SKIPPABLE = 1 << 13
-_QUEUED_STEPS = 4  # enough that no thread waits for work, and few enough that Ctrl-C is prompt
 
 
 class Block(NamedTuple):
@@ -43,6 +41,8 @@ class Block(NamedTuple):
 
 
 class Lines:
+    """The lines of one stored matrix, cut into blocks that take at most `budget` bytes to use."""
+
     def __init__(self, stored: StoredSparse, label: str, budget: int) -> None:
         assert stored.pointers is not None
         self._values, self._indices, self._pointers = stored.values, stored.minors, stored.pointers
@@ -58,32 +58,33 @@ class Lines:
         self.capacity = max(1, (budget - decoding) // entry_bytes)
         """How many entries and lines may be in memory at once."""
         self._block_size = min(self.capacity, _LONGEST_BLOCK)
+        self.spare_bytes = (self.capacity - self._block_size) * entry_bytes
+        """What blocks leave of the budget."""
         self._edges, self._longest = self._plan()
         require_memory(self._longest * entry_bytes, "the longest row or column")
 
-    def for_each(self, use: Callable[[Block], None]) -> None:
-        """Call `use` on every block, in order and one at a time.
+    def blocks(self) -> Generator[Block, None, None]:
+        """Each block, which lasts until the next is asked for. A thread reads one ahead."""
+        buffers = cycle([self._new_buffers(), self._new_buffers()])
+        return read_ahead(map(self._read_block, pairwise(self._edges), buffers))
 
-        Two threads take turns: while one uses the block that it has read, which is still in its
-        own core's cache, the other reads the next.
-        """
+    def share(self, use_even: Callable[[Block], None], use_odd: Callable[[Block], None]) -> None:
+        """Two threads each read and use every other block, while it is in their own cache."""
+        spans, stopped = list(pairwise(self._edges)), threading.Event()
 
-        def step(span: tuple[int, int], buffers: list[Array], before: Future[None] | None) -> None:
-            block = self._read_block(span, buffers)
-            if before is not None:
-                before.result()
-            use(block)
+        def work(use: Callable[[Block], None], own: list[tuple[int, int]]) -> None:
+            buffers = self._new_buffers()
+            try:
+                for span in takewhile(lambda _: not stopped.is_set(), own):
+                    use(self._read_block(span, buffers))
+            except BaseException:
+                stopped.set()
+                raise
 
-        new_thread = partial(ThreadPoolExecutor, 1, thread_name_prefix="sparsekit-read")
-        with new_thread() as one, new_thread() as other:
-            turns = cycle([(thread, self._new_buffers()) for thread in (one, other)])
-            steps: deque[Future[None]] = deque()
-            for span, (thread, buffers) in zip(pairwise(self._edges), turns, strict=False):
-                steps.append(thread.submit(step, span, buffers, steps[-1] if steps else None))
-                if len(steps) > _QUEUED_STEPS:
-                    steps.popleft().result()
-            for remaining in steps:
-                remaining.result()
+        with ThreadPoolExecutor(1, thread_name_prefix="sparsekit-read") as thread:
+            other = thread.submit(work, use_odd, spans[1::2])
+            work(use_even, spans[::2])
+            other.result()
 
     def matrix(self, block: Block) -> Any:
         """`block` as a validated matrix on the same arrays."""
@@ -93,8 +94,7 @@ class Lines:
 
     def matrices(self) -> Generator[tuple[int, Any], None, None]:
         """The first line and the matrix of each block, which lasts until the next is asked for."""
-        buffers = cycle([self._new_buffers(), self._new_buffers()])
-        with closing(read_ahead(map(self._read_block, pairwise(self._edges), buffers))) as blocks:
+        with closing(self.blocks()) as blocks:
             for block in blocks:
                 yield block.start, self.matrix(block)
 
