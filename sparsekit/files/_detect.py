@@ -11,10 +11,11 @@ from sparsekit.files._errors import FileFormatError, reading
 from sparsekit.files._matrix_market.header import BANNER
 from sparsekit.files._matrix_market.reader import MatrixMarketFile
 from sparsekit.files._numpy import NpyFile, NpzFile
-from sparsekit.files._tables import TableFile
+from sparsekit.files._tables.reader import TableFile
 from sparsekit.files._text import open_text
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")  # a first member, or the end of an empty archive
 _KNOWN = "HDF5, MATLAB, Matrix Market, .npz, .npy or a table of numbers"
 _MOST_NAMES_SHOWN = 40
 
@@ -49,7 +50,7 @@ def _open_path(path: Path, options: ReadOptions) -> Container:
         start = file.read(512)
     if not start:
         raise ValueError(f"the file is empty; expected {_KNOWN}")
-    if start.startswith(b"PK"):
+    if start.startswith(_ZIP_SIGNATURES):
         return NpzFile(path, options)
     if start.startswith(b"\x93NUMPY"):
         return NpyFile(path)

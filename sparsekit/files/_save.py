@@ -18,7 +18,7 @@ from sparsekit.files._atomic import replacing
 from sparsekit.files._destination import Compression, Destination, FileFormat
 from sparsekit.files._matrix_market import writer as matrix_market
 from sparsekit.files._streaming import StreamedMatrix
-from sparsekit.files._tables import write_table
+from sparsekit.files._tables.writer import write_table
 
 _ENTRIES_AT_ONCE = 1 << 20
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}

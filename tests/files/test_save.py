@@ -240,6 +240,7 @@ def test_what_is_written_is_still_what_the_samples_hold(tmp_path, file):
         ("A.mtx", np.eye(2), {"metadata": {"a": 1}}, ValueError, "takes no metadata"),
         ("A.npz", np.eye(2), {"name": "K"}, ValueError, "takes no name"),
         ("A.csv", sp.eye_array(2), {}, ValueError, "A is sparse and a text file is dense"),
+        ("A.csv", np.ones((0, 2)), {}, ValueError, "could not be read back"),
         ("A.h5", np.ones((2, 2, 2)), {}, TypeError, "one or two dimensions"),
         ("A.h5", ["a"], {}, TypeError, "A has type <U1"),
         ("A.h5", np.ma.masked_equal([1, 2], 2), {}, ValueError, "masked entries"),

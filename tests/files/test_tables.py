@@ -31,6 +31,7 @@ def load(path):
         "[  1.5  -2.\n 300. ]",
         "[1.5; -2; 300]",
         "b\n1.5\n-2\n300\n",
+        "PK1 stress\n1.5\n-2\n300\n",
         "Load case 3\n\nforce (kN)\n1,5\n-2\n300\n",
         "# from the model\n+1.5 # first\n\N{MINUS SIGN}2\n% halfway\n300\n",
         '"b"\n"1,5"\n"-2"\n"300"\n',

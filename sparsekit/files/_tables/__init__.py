@@ -1,0 +1,1 @@
+"""Vectors and dense matrices typed as text or saved from a spreadsheet."""
