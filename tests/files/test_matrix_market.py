@@ -119,6 +119,7 @@ def test_an_integer_field_keeps_every_digit(load, words, expected):
         ("real skew-symmetric", "2 2 1\n1 1 5\n", r"nonzero diagonal"),
         ("integer skew-symmetric", f"2 2 1\n2 1 {-(2**63)}\n", r"cannot hold the negatives"),
         ("integer general", f"2 2 2\n1 1 -1\n2 2 {2**64 - 1}\n", r"no one type holds"),
+        ("real general symmetric", "1 1 0\n", r"line 1 is .*expected a banner"),
         ("real lopsided", "1 1 0\n", r"line 1 gives the symmetry as 'lopsided'"),
     ],
 )
@@ -143,6 +144,7 @@ def test_line_numbers_carry_across_blocks(path, monkeypatch, newline):
         ("coordinate real skew-symmetric", "2 2 1\n2 1 5 ", [[0, -5], [5, 0]]),
         ("coordinate complex hermitian", "2 2 1\n2 1 1 2\n", [[0, 1 - 2j], [1 + 2j, 0]]),
         ("coordinate complex symmetric", "2 2 1\n2 1 1 2\n", [[0, 1 + 2j], [1 + 2j, 0]]),
+        ("coordinate real general % Müller's matrix", "1 1 1\n1 1 4\n", [[4]]),
         ("coordinate pattern general", "1 2 2\n1 2\n% again\n1 2\n", [[0, 2]]),
         ("coordinate real general", "2 1 1\n2.0e+00 1.0 4\n", [[0], [4]]),
         ("array real general", "2 3\n1 2\n3 4\n5 6\n", [[1, 3, 5], [2, 4, 6]]),

@@ -125,6 +125,7 @@ def test_an_ambiguous_mark_is_an_error_until_the_caller_says(load, text, with_po
         ("#N/A\n1\n2\n", r"line 1 holds '#N/A'"),
         ("b\nNA\n1\n", r"line 2 holds 'NA'"),
         ("1;2\n3;\n5;6", r"line 2 has nothing in column 2"),
+        ("```csv\n1;2\n3;4\n```", r"line 4 holds '```'; expected numbers. Remove the line"),
         ("1 2\n3 4 5", r"line 1 has nothing in column 3"),
         ("1,5;2.5", r"line 1 holds '2.5'; expected a decimal comma"),
         ("only words\n", r"no line starts with a number"),

@@ -81,7 +81,9 @@ def _refill(stream: BinaryIO, unread: bytes, number: int) -> bytes:
 
 def _parse_banner(line: str, number: int) -> list[str]:
     words = [_SYNONYMS.get(word, word) for word in line.lstrip("% \t").lower().split()[1:]]
-    if len(words) != len(_BANNER_WORDS):
+    # Other readers ignore what follows the four words, so people put remarks there.
+    words, remark = words[: len(_BANNER_WORDS)], set(words[len(_BANNER_WORDS) :])
+    if len(words) < len(_BANNER_WORDS) or not remark.isdisjoint(_BANNER_WORDS["symmetry"]):
         raise ValueError(
             f"line {number} is {excerpt(line)}; expected a banner such as "
             "'%%MatrixMarket matrix coordinate real general'"

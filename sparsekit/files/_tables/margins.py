@@ -74,6 +74,7 @@ def data_cells(rows: list[Row], titles: list[str]) -> list[Row]:
     for row in rows:
         for column in filled:
             if column >= len(row.cells) or not row.cells[column]:
+                _check_not_words(row)
                 raise ValueError(
                     f"line {row.line} has nothing in column {column + 1}, which other lines fill; "
                     "expected a number in every cell"
@@ -81,6 +82,15 @@ def data_cells(rows: list[Row], titles: list[str]) -> list[Row]:
     if len(filled) > 1 and filled[0] < len(titles) and titles[filled[0]].lower() in _INDEX_TITLES:
         filled = filled[_is_row_numbers(rows, filled[0]) :]
     return [Row(row.line, [row.cells[column] for column in filled]) for row in rows]
+
+
+def _check_not_words(row: Row) -> None:
+    """A short row that holds no number is a stray line, and no cell of it is missing."""
+    if any(row.cells) and not any(map(_is_number_like, row.cells)):
+        raise ValueError(
+            f"line {row.line} holds {excerpt(' '.join(row.cells))}; expected numbers. Remove the "
+            "line, or start it with #"
+        )
 
 
 def _is_row_numbers(rows: list[Row], column: int) -> bool:
