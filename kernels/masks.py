@@ -7,10 +7,14 @@ from functools import cached_property
 from typing import Any, Final, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Bits: TypeAlias = NDArray[np.uint8]
+
+Coordinates: TypeAlias = tuple[Integers, Integers, Integers]
+"""The plane, block row and block column of each of some tiles."""
 
 FULL: Final = -1
 """The kind of a tile whose elements are all kept."""
@@ -18,7 +22,8 @@ FULL: Final = -1
 EMPTY: Final = -2
 """The kind of a tile that is not listed."""
 
-_ELEMENTS_AT_ONCE: Final = 1 << 22
+# Temporary arrays of this size stay in the cache.
+_BATCH_BYTES: Final = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +70,7 @@ class TiledMask:
         """How many tiles each block row keeps: (planes, block rows)."""
         return np.diff(self.indptr).reshape(self.planes, self.grid[0])
 
-    def coordinates(self) -> tuple[Integers, Integers, Integers]:
+    def coordinates(self) -> Coordinates:
         """The plane, block row and block column of each tile."""
         lines = np.repeat(np.arange(len(self.indptr) - 1), np.diff(self.indptr))
         planes, rows = np.divmod(lines, max(self.grid[0], 1))
@@ -73,7 +78,7 @@ class TiledMask:
 
     def partial_tiles(self) -> NDArray[np.bool_]:
         """`bits` with a byte for each element: (count, block_size, block_size)."""
-        return unpack(self.bits)
+        return unpack(self.bits, self.block_size)
 
     def kinds_at(self, planes: ArrayLike, rows: ArrayLike, columns: ArrayLike) -> Integers:
         """The kinds at coordinates that broadcast together. Beyond the grid they are `EMPTY`."""
@@ -98,7 +103,7 @@ class TiledMask:
         pairs = np.unique(lines * len(table) + self.kinds % len(table))
         used = np.zeros((self.planes * count, table.shape[2]), np.uint8)
         np.bitwise_or.at(used, pairs // len(table), by_kind[pairs % len(table)])
-        flags = np.unpackbits(used, axis=1, count=size, bitorder="little").view(bool)
+        flags = unpack(used, size)
         covered = flags.any(1).repeat(size).reshape(self.planes, -1)
         return covered[:, : self.shape[axis]], flags.reshape(self.planes, -1)[:, : self.shape[axis]]
 
@@ -106,8 +111,8 @@ class TiledMask:
     def T(self) -> "TiledMask":
         """Keys by queries. Each partial tile is transposed, and keeps its place in `bits`."""
         planes, rows, columns = self.coordinates()
-        shape, bits = self.shape[::-1], in_batches(self.bits, _transposed, self.block_size)
-        return _sorted(shape, self.block_size, self.planes, planes, columns, rows, self.kinds, bits)
+        where, bits = (planes, columns, rows), transposed(self.bits)
+        return _sorted(self.shape[::-1], self.block_size, self.planes, where, self.kinds, bits)
 
     def select(self, planes: ArrayLike | None = None, rows: ArrayLike | None = None) -> "TiledMask":
         """The given planes and block rows, in the given order. A short block row must come last."""
@@ -122,9 +127,38 @@ class TiledMask:
 
     def retiled(self, size: int) -> "TiledMask":
         """The same elements in tiles of another size."""
-        if size == (old := self.block_size):
+        if size == self.block_size:
             return self
-        grid, (planes, *corners) = grid_of(self.shape, size), self.coordinates()
+        return self._redrawn(size) if self.block_size % size else self._split(size)
+
+    def to_dense(self) -> NDArray[np.bool_]:
+        """Every element: (planes, queries, keys)."""
+        size, (height, width) = self.block_size, self.grid
+        planes, rows, columns = self.coordinates()
+        dense = np.zeros((self.planes, height, size, width, size), bool)
+        dense[planes, rows, :, columns] = unpack(self.table(), size)[self.kinds]
+        padded = dense.reshape(self.planes, height * size, width * size)
+        return padded[:, : self.shape[0], : self.shape[1]]
+
+    def _split(self, size: int) -> "TiledMask":
+        """`retiled`, where `size` divides the block size, so that each kind is cut up once."""
+        old, table = self.block_size, self.table()
+        parts = old // size
+        pieces = np.empty((len(table), parts, parts, size, -(-size // 8)), np.uint8)
+        for batch in _batches(len(table), old * old):
+            elements = unpack(table[batch], old).reshape(-1, parts, size, parts, size)
+            pieces[batch] = pack(elements).swapaxes(2, 3)
+        owners, down, across = np.nonzero(pieces.any((3, 4)))
+        first = np.searchsorted(owners, np.arange(len(table) + 1))
+        tile, piece = spread(first[:-1][self.kinds], first[1:][self.kinds])
+        planes, rows, columns = (axis[tile] for axis in self.coordinates())
+        where = planes, rows * parts + down[piece], columns * parts + across[piece]
+        return assemble(self.shape, size, self.planes, where, piece, pieces[owners, down, across])
+
+    def _redrawn(self, size: int) -> "TiledMask":
+        """`retiled`, for any `size`."""
+        old, grid = self.block_size, grid_of(self.shape, size)
+        planes, *corners = self.coordinates()
         for axis in 0, 1:
             start = corners[axis].astype(np.int64) * old
             stop = np.minimum(start + old, self.shape[axis])
@@ -138,33 +172,28 @@ class TiledMask:
         span = (int(max(down.max(initial=0), across.max(initial=0))) + size - 1) // old + 1
         below, beside = np.divmod(np.arange(span * span), span)
         under = self.kinds_at(planes[:, None], top[:, None] + below, left[:, None] + beside)
-        recipes, kinds = distinct(np.column_stack([down, across, under]))
+        kinds, mixed = np.full(len(rows), FULL), (under != FULL).any(1)
+        recipes, kinds[mixed] = distinct(
+            np.column_stack([down[mixed], across[mixed], under[mixed]])
+        )
         table = self.table()
 
         def draw(batch: Integers) -> Bits:
-            tile_i, i = np.divmod(batch[:, 0, None, None] + np.arange(size)[:, None], old)
-            tile_j, j = np.divmod(batch[:, 1, None, None] + np.arange(size), old)
-            kind = batch[np.arange(len(batch))[:, None, None], 2 + tile_i * span + tile_j]
-            return pack(table[kind, i, j >> 3] >> (j & 7) & 1)
+            each, old_kinds = np.arange(len(batch)), batch[:, 2:].reshape(-1, span, span)
+            tile_i, i = np.divmod(batch[:, :1] + np.arange(size), old)
+            old_rows = table[old_kinds[each[:, None], tile_i], i[:, :, None]]
+            wide = unpack(old_rows, old).reshape(len(batch), size, span * old)
+            return pack(sliding_window_view(wide, size, 2)[each, :, batch[:, 1]])
 
-        bits = in_batches(recipes, draw, size)
+        bits = in_batches(recipes, draw, size, size * span * old)
         return assemble(self.shape, size, self.planes, (planes, rows, columns), kinds, bits)
-
-    def to_dense(self) -> NDArray[np.bool_]:
-        """Every element: (planes, queries, keys)."""
-        size, (height, width) = self.block_size, self.grid
-        planes, rows, columns = self.coordinates()
-        dense = np.zeros((self.planes, height, size, width, size), bool)
-        dense[planes, rows, :, columns] = unpack(self.table())[self.kinds]
-        padded = dense.reshape(self.planes, height * size, width * size)
-        return padded[:, : self.shape[0], : self.shape[1]]
 
 
 def assemble(
     shape: tuple[int, int],
     size: int,
     planes: int,
-    where: tuple[Integers, Integers, Integers],
+    where: Coordinates,
     kinds: Integers,
     bits: Bits,
 ) -> TiledMask:
@@ -172,28 +201,10 @@ def assemble(
 
     `bits` may hold tiles that are repeated, unused, empty or full, or that pass the mask's edge.
     """
-    table, kinds = _table(bits), kinds % (len(bits) + 2)
-    heights, widths = (
-        np.minimum(n - at * np.int64(size), size) for n, at in zip(shape, where[1:], strict=True)
-    )
-    if (overhangs := (heights < size) | (widths < size)).any():
-        cuts, which = distinct(np.column_stack([kinds, heights, widths])[overhangs])
-        inside = np.arange(size) < cuts[:, 1:, None]
-        cut = table[cuts[:, 0]] * inside[:, 0, :, None] & pack(inside[:, 1, None, :])
-        kinds[overhangs], table = len(table) + which, np.concatenate([table, cut])
-
-    used = np.flatnonzero(np.bincount(kinds, minlength=len(table)))
-    tiles, which = distinct(table[used])
-    counts = np.bitwise_count(tiles).sum((1, 2))
-    is_partial = (counts > 0) & (counts < size * size)
-    renamed = np.empty(len(table), np.int32)
-    renamed[used] = np.select([is_partial, counts > 0], [is_partial.cumsum() - 1, FULL], EMPTY)[
-        which
-    ]
-    kinds = renamed[kinds]
+    kinds, bits = _merged(*_cut_at_edges(shape, size, where, kinds, bits))
     kept = kinds != EMPTY
     plane, row, column = (axis[kept] for axis in where)
-    return _sorted(shape, size, planes, plane, row, column, kinds[kept], tiles[is_partial])
+    return _sorted(shape, size, planes, (plane, row, column), kinds[kept], bits)
 
 
 def from_elements(elements: NDArray[np.bool_], size: int) -> TiledMask:
@@ -213,15 +224,9 @@ def from_elements(elements: NDArray[np.bool_], size: int) -> TiledMask:
         kinds[plane, row, partial] = count + np.arange(len(partial))
         bits.append(pack(strip.reshape(size, width, size).swapaxes(0, 1)[partial]))
         count += len(partial)
-    where = plane_of, row_of, column_of = np.nonzero(kinds != EMPTY)
-    return assemble(
-        (queries, keys),
-        size,
-        planes,
-        (plane_of, row_of, column_of),
-        kinds[where],
-        np.concatenate(bits),
-    )
+    plane_of, row_of, column_of = np.nonzero(kinds != EMPTY)
+    where = plane_of, row_of, column_of
+    return assemble((queries, keys), size, planes, where, kinds[where], np.concatenate(bits))
 
 
 def grid_of(shape: tuple[int, int], size: int) -> tuple[int, int]:
@@ -234,29 +239,41 @@ def pack(elements: Any) -> Bits:
     return np.packbits(elements, axis=-1, bitorder="little")
 
 
-def unpack(bits: Bits) -> NDArray[np.bool_]:
-    """The inverse of `pack`, for square tiles."""
-    return np.unpackbits(bits, axis=-1, count=bits.shape[-2], bitorder="little").view(bool)
+def unpack(bits: Bits, count: int) -> NDArray[np.bool_]:
+    """The inverse of `pack`, for a last axis of `count` elements."""
+    return np.unpackbits(bits, axis=-1, count=count, bitorder="little").view(bool)
 
 
-def in_batches(recipes: NDArray[Any], draw: Callable[[NDArray[Any]], Bits], size: int) -> Bits:
-    """The tile that `draw` makes of each recipe, a few at a time, so that few lie unpacked."""
+def transposed(bits: Bits) -> Bits:
+    """Each tile, transposed."""
+    size = bits.shape[1]
+    return in_batches(bits, lambda batch: pack(unpack(batch, size).mT.copy()), size, size * size)
+
+
+def in_batches(
+    recipes: NDArray[Any], draw: Callable[[NDArray[Any]], Bits], size: int, bytes_each: int
+) -> Bits:
+    """The tile that `draw` makes of each recipe, a few at a time, since each takes `bytes_each`."""
     bits = np.empty((len(recipes), size, -(-size // 8)), np.uint8)
-    step = max(_ELEMENTS_AT_ONCE // size**2, 1)
-    for start in range(0, len(recipes), step):
-        bits[start : start + step] = draw(recipes[start : start + step])
+    for batch in _batches(len(recipes), bytes_each):
+        bits[batch] = draw(recipes[batch])
     return bits
 
 
 def distinct(items: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
-    """The distinct items along the first axis, and which of them each item is."""
+    """The distinct items along the first axis, sorted by their bytes, and which each item is."""
     if not len(items):
         return items, np.zeros(0, np.int64)
-    # As strings of bytes they sort many times faster than by `np.unique(axis=0)`.
-    flat = np.ascontiguousarray(items).reshape(len(items), -1)
-    strings = flat.view(np.dtype((np.void, flat[0].nbytes))).ravel()
-    _, first, which = np.unique(strings, return_index=True, return_inverse=True)
-    return items[first], which
+    # `np.unique` would copy the items several times over, and they may be a hundred megabytes.
+    flat = np.ascontiguousarray(items).reshape(len(items), -1).view(np.uint8)
+    order = flat.view(np.dtype((np.void, flat.shape[1]))).ravel().argsort(kind="stable")
+    is_new = np.ones(len(items), bool)
+    for batch in _batches(len(items), flat.shape[1]):
+        run = flat[order[batch.start : batch.stop + 1]]
+        is_new[1:][batch] = (run[1:] != run[:-1]).any(1)
+    which = np.empty_like(order)
+    which[order] = is_new.cumsum() - 1
+    return items[order[is_new]], which
 
 
 def spread(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
@@ -276,22 +293,47 @@ def _table(bits: Bits) -> Bits:
     return np.concatenate([bits, np.zeros_like(full), full])
 
 
-def _transposed(bits: Bits) -> Bits:
-    return pack(np.ascontiguousarray(unpack(bits).mT))
+def _batches(count: int, bytes_each: int) -> list[slice]:
+    step = max(_BATCH_BYTES // bytes_each, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _cut_at_edges(
+    shape: tuple[int, int], size: int, where: Coordinates, kinds: Integers, bits: Bits
+) -> tuple[Integers, Bits]:
+    """`kinds` and `bits`, with a new kind for each tile that overhangs the mask."""
+    _, rows, columns = where
+    at = np.flatnonzero((rows >= shape[0] // size) | (columns >= shape[1] // size))
+    if not len(at):
+        return kinds, bits
+    heights = np.minimum(shape[0] - rows[at] * np.int64(size), size)
+    widths = np.minimum(shape[1] - columns[at] * np.int64(size), size)
+    cuts, which = distinct(np.column_stack([kinds[at], heights, widths]))
+    inside = np.arange(size) < cuts[:, 1:, None]
+    cut = _table(bits)[cuts[:, 0]] * inside[:, 0, :, None] & pack(inside[:, 1, None, :])
+    kinds = kinds.copy()
+    kinds[at] = len(bits) + which
+    return kinds, np.concatenate([bits, cut])
+
+
+def _merged(kinds: Integers, bits: Bits) -> tuple[Integers, Bits]:
+    """`kinds` and `bits`, without the tiles that are unused, repeated, empty or full."""
+    used = np.flatnonzero(np.bincount(kinds[kinds >= 0], minlength=len(bits)))
+    tiles, which = distinct(bits if len(used) == len(bits) else bits[used])
+    # Sorted by their bytes, only the first can be empty, and only the last full.
+    start = int(len(tiles) and not tiles[0].any())
+    stop = len(tiles) - int(len(tiles) and unpack(tiles[-1], bits.shape[1]).all())
+    renamed = np.empty(len(bits) + 2, np.int32)
+    renamed[used] = np.where(which < start, EMPTY, np.where(which < stop, which - start, FULL))
+    renamed[EMPTY], renamed[FULL] = EMPTY, FULL
+    return renamed[kinds], tiles[start:stop]
 
 
 def _sorted(
-    shape: tuple[int, int],
-    size: int,
-    planes: int,
-    plane: Integers,
-    row: Integers,
-    column: Integers,
-    kinds: Integers,
-    bits: Bits,
+    shape: tuple[int, int], size: int, planes: int, where: Coordinates, kinds: Integers, bits: Bits
 ) -> TiledMask:
-    grid = grid_of(shape, size)
-    order = np.argsort(_ranks(grid, plane, row, column), kind="stable")
+    grid, (plane, row, column) = grid_of(shape, size), where
+    order = np.argsort(_ranks(grid, *where), kind="stable")
     counts = np.bincount(plane * grid[0] + row, minlength=planes * grid[0])
     columns, kinds = column[order].astype(np.int32), kinds[order].astype(np.int32)
     return TiledMask(shape, size, planes, np.append(0, counts.cumsum()), columns, kinds, bits)

@@ -54,9 +54,15 @@ def dilated(shape: Shape, size: int, stride: int, span: int, offset: int) -> Til
     query_classes, key_classes = (
         (runs % stride).astype(np.min_scalar_type(stride)) for runs in (query_runs, key_runs)
     )
+    # The queries of one run keep the same keys, so a tile's rows are drawn once for each run.
+    run_of_row = query_runs - query_runs[:, :1]
+    classes_of_runs = np.zeros((height, run_of_row.max(initial=0) + 1), key_classes.dtype)
+    np.put_along_axis(classes_of_runs, run_of_row, query_classes, 1)
 
-    def draw(tiles: Integers) -> Bits:
-        return pack(query_classes[tiles[:, 0], :, None] == key_classes[tiles[:, 1], None, :])
+    def draw(rows: Integers, columns: Integers) -> Bits:
+        by_run = pack(classes_of_runs[rows, :, None] == key_classes[columns, None, :])
+        wanted = np.arange(len(rows))[:, None] * by_run.shape[1] + run_of_row[rows]
+        return by_run.reshape(-1, by_run.shape[2]).take(wanted, 0)
 
     return _by_signature(shape, size, rows, columns, signatures, draw)
 
@@ -69,9 +75,10 @@ def crosses(shape: Shape, size: int, queries: Integers, keys: Integers) -> Tiled
     )
     rows, columns = np.nonzero(np.logical_or.outer(down.any(1), across.any(1)))
     signatures = distinct(down)[1][rows] * len(across) + distinct(across)[1][columns]
+    whole_rows, whole_columns = pack(np.ones(size, bool)) * down[:, :, None], pack(across)
 
-    def draw(tiles: Integers) -> Bits:
-        return pack(down[tiles[:, 0], :, None] | across[tiles[:, 1], None, :])
+    def draw(rows: Integers, columns: Integers) -> Bits:
+        return np.bitwise_or(whole_rows[rows], whole_columns[columns, None])
 
     return _by_signature(shape, size, rows, columns, signatures, draw)
 
@@ -145,11 +152,11 @@ def _by_signature(
     rows: Integers,
     columns: Integers,
     signatures: Integers,
-    draw: Callable[[Integers], Bits],
+    draw: Callable[[Integers, Integers], Bits],
 ) -> TiledMask:
     """Tiles with one signature are alike, so `draw` gets the row and column of only the first."""
     _, first, kinds = np.unique(signatures, return_index=True, return_inverse=True)
-    bits = in_batches(np.column_stack([rows[first], columns[first]]), draw, size)
+    bits = in_batches(first, lambda at: draw(rows[at], columns[at]), size, size * size)
     return _plane(shape, size, rows, columns, kinds, bits)
 
 
