@@ -1,7 +1,7 @@
 """`block_sparse_attention`, and the checks on its arguments."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, overload
 
 import torch
@@ -61,7 +61,7 @@ def block_sparse_attention(
     mask : BlockMask
         Built for these numbers of queries and keys.
     scale : float, optional
-        By default ``1 / sqrt(head_dim)``.
+        By default ``1 / sqrt(head_dim)``. At most 2²³ in magnitude, or 2⁵² in float64.
     return_lse : bool
         Whether to return the logarithm of each softmax's denominator too.
     device : str, optional
@@ -76,6 +76,13 @@ def block_sparse_attention(
         Only with `return_lse`. Of shape (batch, heads, queries), in float32 or wider, and
         differentiable. A query that keeps no key gives ``-inf``.
 
+    Raises
+    ------
+    TypeError
+        If `q`, `k` and `v` are not dense tensors of one type that the device takes.
+    ValueError
+        If their shapes do not fit each other or the mask, or `scale` is out of range.
+
     Examples
     --------
     >>> import torch
@@ -88,9 +95,7 @@ def block_sparse_attention(
     _check_operands(q, k, v)
     _check_mask(mask, q, k)
     q, k, v = _in_one_type(q, k, v)
-    out, lse = _ops.attend(
-        q, k, v, mask._handle, _scale(scale, q.shape[3]), _device_name(device, q)
-    )
+    out, lse = _ops.attend(q, k, v, mask._handle, _scale(scale, q), _device_name(device, q))
     return (out, lse) if return_lse else out
 
 
@@ -153,16 +158,22 @@ def _in_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return q, k, v
 
 
-def _scale(scale: Any, dim: int) -> float:
+def _scale(scale: Any, q: Tensor) -> float:
     if scale is None:
-        return 1 / math.sqrt(dim)
+        return 1 / math.sqrt(q.shape[3])
     if not isinstance(scale, Real):
         raise TypeError(
             f"scale is a {type(scale).__name__}; expected a float. To learn it, multiply q by it"
         )
-    if not -math.inf < float(scale) < math.inf:
-        raise ValueError(f"scale is {scale}; expected a finite number")
-    return float(scale)
+    # Long before it overflows, a scale magnifies the rounding of `q @ k.mT` until that decides.
+    precision = torch.finfo(torch.float64 if q.dtype == torch.float64 else torch.float32)
+    number = int(scale) if isinstance(scale, Integral) else float(scale)
+    if not abs(number) <= 1 / precision.eps:
+        raise ValueError(
+            f"scale is {scale}; expected a finite number within ±{1 / precision.eps:.3g}, beyond "
+            f"which {precision.dtype} scores lose every digit or overflow. Use a smaller one"
+        )
+    return float(number)
 
 
 def _device_name(device: str | torch.device | None, q: Tensor) -> str:
