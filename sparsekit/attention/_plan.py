@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsekit.kernels import get_backend
@@ -22,17 +21,19 @@ class Plan:
     def __init__(self, mask: TiledMask, batch: int) -> None:
         self._mask, self._batch = mask, batch
         self._kernels: dict[Backend, Attention] = {}
-        self._padding: dict[Any, tuple[Tensor | None, Tensor | None]] = {}
+        self._padding: dict[tuple[Attention, int, int, torch.device], Tensor | None] = {}
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, device: str
     ) -> tuple[Tensor, Tensor]:
         """The output and `lse`, both contiguous."""
-        kernels = self._open(device, q, v)
+        kernels = self._checked_kernels(device, q, v)
         if not (q.numel() and len(self._mask.kinds)):
             out, lse = new_results(q, v)
             return out.zero_(), lse.fill_(-math.inf)
-        idle_queries, idle_keys = self._idle(kernels, q, k)
+        idle_queries = idle_keys = None
+        if not getattr(kernels, "forward_ignores_padding", False):
+            idle_queries, idle_keys = self._idle(kernels, 0, q), self._idle(kernels, 1, k)
         q = self._folded(q, idle_queries)
         k, v = self._folded(k, idle_keys), self._folded(v, idle_keys)
         with _without_autocast(q):
@@ -54,10 +55,10 @@ class Plan:
         device: str,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of `q`, `k` and `v`, all contiguous."""
-        kernels = self._open(device, q, v)
+        kernels = self._checked_kernels(device, q, v)
         if not (q.numel() and len(self._mask.kinds)):
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        idle_queries, idle_keys = self._idle(kernels, q, k)
+        idle_queries, idle_keys = self._idle(kernels, 0, q), self._idle(kernels, 1, k)
         q, grad_out = self._folded(q, idle_queries), self._folded(grad_out, idle_queries)
         k, v = self._folded(k, idle_keys), self._folded(v, idle_keys)
         out, lse = self._folded(out), self._folded(lse)
@@ -74,7 +75,7 @@ class Plan:
             kernels = self._kernels[backend] = backend.attention(self._mask)
         return backend, kernels
 
-    def _open(self, device: str, q: Tensor, v: Tensor) -> Attention:
+    def _checked_kernels(self, device: str, q: Tensor, v: Tensor) -> Attention:
         backend, kernels = self._kernels_on(device)
         if (dtype := str(q.dtype).removeprefix("torch.")) not in kernels.dtypes:
             raise TypeError(
@@ -89,19 +90,19 @@ class Plan:
             )
         return kernels
 
-    def _idle(
-        self, kernels: Attention, q: Tensor, k: Tensor
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The queries and the keys that the kernels read, though the mask has no use for them.
+    def _idle(self, kernels: Attention, axis: int, operand: Tensor) -> Tensor | None:
+        """The queries (axis 0) or keys that the kernels read, though the mask has no use for them.
 
         They are cleared on the way in and on the way out, since a weight of 0 does not stop a NaN.
         """
-        key = kernels, q.shape[1], k.shape[1], q.device
-        if (found := self._padding.get(key)) is None:
-            queries = _idle_tokens(kernels.mask, 0, self._batch * q.shape[1], q.device)
-            keys = _idle_tokens(kernels.mask, 1, self._batch * k.shape[1], q.device)
-            found = self._padding[key] = queries, keys
-        return found
+        heads = self._batch * operand.shape[1]
+        groups = min(heads, self._mask.planes)  # A divisor of the planes, which bounds the cache.
+        if (key := (kernels, axis, groups, operand.device)) not in self._padding:
+            self._padding[key] = _idle_tokens(kernels.mask, axis, groups, operand.device)
+        idle = self._padding[key]
+        if idle is None or groups in (1, heads):
+            return idle
+        return idle.repeat_interleave(heads // groups, 0)
 
     def _folded(self, tensor: Tensor, idle: Tensor | None = None) -> Tensor:
         """Back ends know masks by head alone, so batch items with their own become more heads."""
@@ -148,21 +149,11 @@ def new_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=statistics)
 
 
-def _idle_tokens(mask: TiledMask, axis: int, heads: int, device: torch.device) -> Tensor | None:
-    """Flags, (heads or 1, tokens, 1), for the unused tokens of an axis that lie in kept tiles."""
-    covered, used = (_for_heads(flags, heads) for flags in mask.usage(axis))
-    idle = covered & ~used
+def _idle_tokens(mask: TiledMask, axis: int, groups: int, device: torch.device) -> Tensor | None:
+    """Flags, (groups, tokens, 1), for tokens in kept tiles that no plane of a group uses."""
+    covered, used = (each.reshape(groups, -1, mask.shape[axis]).any(1) for each in mask.usage(axis))
+    idle = np.asarray(covered & ~used)
     return torch.from_numpy(idle[:, :, None]).to(device) if idle.any() else None
-
-
-def _for_heads(flags: NDArray[np.bool_], heads: int) -> NDArray[np.bool_]:
-    """From a row for each plane to a row for each head, which may serve several planes."""
-    if len(flags) == 1:
-        return flags
-    common = math.lcm(len(flags), heads)
-    return np.asarray(
-        flags.repeat(common // len(flags), 0).reshape(heads, common // heads, -1).any(1)
-    )
 
 
 def _cleared(tensor: Tensor, idle: Tensor | None) -> Tensor:

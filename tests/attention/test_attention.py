@@ -96,6 +96,13 @@ def test_scales(device, scale):
     assert_attends(device, mask, operands(device, mask.shape), scale)
 
 
+def test_the_largest_scale_picks_one_key(device):
+    mask = BlockMask.causal(40)
+    q, k, v, *_ = tensors = operands(device, mask.shape)
+    out = block_sparse_attention(q, k, v, mask, scale=2.0**23, device=device)
+    torch.testing.assert_close(out, expected(mask.to_dense(), tensors, 2.0**23)[0].float())
+
+
 def test_masking_holds_at_extreme_scores(device):
     # Kept scores lie near -2e4, and the others near +2e4.
     keep = torch.arange(200) % 3 == torch.arange(140)[:, None] % 3
@@ -145,6 +152,16 @@ def test_nan_in_padding_does_not_leak(device):
     for x in dirty:
         x[0, :, 150:] = x[1, :, 20:] = torch.nan
     assert_close(computed(device, mask, dirty), expected(mask.to_dense(), clean))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_nan_in_the_gaps_of_a_cache_does_not_leak(device, queries):
+    keep = (torch.arange(200) % 7 < 4).expand(queries, -1)
+    clean = operands(device, keep.shape)
+    dirty = [x.clone() for x in clean]
+    dirty[1][:, :, ~keep[0]], dirty[2][:, :, ~keep[0]] = torch.inf, torch.nan
+    assert_close(computed(device, BlockMask.from_dense(keep), dirty), expected(keep, clean))
+    assert dirty[2][:, :, ~keep[0]].isnan().all()
 
 
 def test_nan_in_real_tokens_does_not_reach_padding(device):

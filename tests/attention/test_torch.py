@@ -155,13 +155,11 @@ def test_derivatives_that_are_not_given_raise():
         dq.sum().backward()
 
 
-def peak_bytes(device, length):
-    """The most that NumPy holds and the most that torch does, from the mask to the gradients."""
-    tensors = operands(device, (length, length))
+def peak_bytes(call):
+    """The most that NumPy holds during a call, plus the most that torch does."""
     tracemalloc.start()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as record:
-        mask = BlockMask.sliding_window(length, 128, 128)
-        with_gradients(lambda *qkv: attend(*qkv, mask), *tensors)
+        call()
     in_numpy = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -171,10 +169,48 @@ def peak_bytes(device, length):
 
 @pytest.mark.parametrize("device", NATIVE)
 def test_memory_grows_linearly_under_a_local_mask(device):
-    peak_bytes(device, 512)
-    short, long = peak_bytes(device, 4096), peak_bytes(device, 32_768)
+    def step(length, tensors):
+        mask = BlockMask.sliding_window(length, 128, 128)
+        with_gradients(lambda *qkv: attend(*qkv, mask), *tensors)
+
+    _, short, long = (
+        peak_bytes(partial(step, length, operands(device, (length, length))))
+        for length in (512, 4096, 32_768)
+    )
     results = 32_768 * 32 * 4 * 4
     assert results <= long <= min(9 * short, 3 * results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_cache_of_keys_is_not_copied(queries, dtype):
+    keys = 30_000
+    q, cache = torch.ones(1, 2, queries, 64, dtype=dtype), torch.ones(1, 32_768, 2, 64, dtype=dtype)
+    k = cache[:, :keys].transpose(1, 2)
+
+    def step():
+        attend(q, k, k, BlockMask.sliding_window((queries, keys), 100, offset=keys - queries))
+
+    step()
+    assert peak_bytes(step) < k.nbytes / 8
+
+
+def test_what_a_mask_keeps_does_not_grow_with_the_heads_that_it_has_met():
+    mask = BlockMask.stack([BlockMask.documents([n], length=9) for n in (3, 7)], "batch")
+    for heads in range(1, 6):
+        tensors = operands("cpu", mask.shape, batch=2, heads=(2 * heads, heads))
+        references = expected(mask.to_dense(), tensors)
+        for x in tensors:
+            x[0, :, 3:] = x[1, :, 7:] = torch.nan
+        assert_close(with_gradients(partial(attend, mask=mask), *tensors), references)
+    assert len(mask._handle.plan._padding) == 2
+
+
+def test_double_precision_takes_a_larger_scale():
+    mask = BlockMask.causal(9)
+    q, k, v, *_ = tensors = operands("cpu", mask.shape, torch.float64)
+    out = block_sparse_attention(q, k, v, mask, scale=-1e15)
+    assert torch.equal(out, expected(mask.to_dense(), tensors, -1e15)[0])
 
 
 Q, MASK = torch.zeros(2, 4, 6, 8), BlockMask.causal(6)
@@ -196,6 +232,11 @@ REFUSALS = [
     ({"mask": BlockMask.stack([MASK] * 4, "batch")}, ValueError, "batch of 4"),
     ({"scale": [1.0]}, TypeError, "scale is a list"),
     ({"scale": float("nan")}, ValueError, "finite"),
+    ({"scale": float("-inf")}, ValueError, "finite"),
+    ({"scale": 1e39}, ValueError, r"scale is 1e\+39.*8.39e\+06"),
+    ({"scale": -1e38}, ValueError, "float32 scores"),
+    ({"scale": 10**400}, ValueError, "finite"),
+    ({**dict.fromkeys("qkv", Q.double()), "scale": 1e308}, ValueError, "float64 scores"),
     ({"scale": torch.ones(())}, TypeError, "multiply q by it"),
     ({"device": "tpu"}, ValueError, "not a device"),
     ({**dict.fromkeys("qkv", Q.to("meta")), "device": "cpu"}, ValueError, "leave device out"),

@@ -1,4 +1,4 @@
-"""What is particular to the CPU's attention kernels: panels, tasks and their own exponential."""
+"""What is particular to attention on the CPU: panels, decoding, tasks and the exponential."""
 
 import numpy as np
 import pytest
@@ -50,9 +50,35 @@ def test_the_exponential_over_its_whole_range(dtype):
     assert not out[-3:].any()
 
 
-def test_results_do_not_depend_on_the_threads(rng):
-    elements = ragged_elements(rng, 1, 700, 600, 64)
-    given = operands((700, 600), torch.float32, heads=6, kv_heads=2, dim=32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "size"), [(1, 1), (1, 128), (2, 5), (2, 44), (4, 200)])
+def test_decoding_in_tiles_of_any_size(rng, queries, size, dtype):
+    elements = ragged_elements(rng, 2, queries, 3301, size)
+    given = operands((queries, 3301), dtype, batch=2, heads=4, kv_heads=2, dim=19, value_dim=8)
+    assert_attends(attention(elements, size), elements, *given)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (16, 64), (32, 33), (35, 128), (80, 150)])
+@pytest.mark.parametrize(("planes", "kv_heads"), [(1, 1), (6, 2), (2, 3), (3, 6)])
+def test_decoding_with_any_heads(rng, dim, value_dim, planes, kv_heads):
+    elements = ragged_elements(rng, planes, 2, 203, 64)
+    elements[-1, 0] = False
+    given = operands((2, 203), torch.float64, 2, 6, kv_heads, dim, value_dim)
+    for tensors in given, [each.contiguous() for each in given]:
+        assert_attends(attention(elements, 64), elements, *tensors, scale=-(dim**-0.5))
+
+
+def test_decoding_has_the_right_gradients_where_one_key_wins():
+    elements = np.ones((1, 1, 50), bool)
+    q, k, v, grad_out = operands((1, 50), torch.float32, heads=8, kv_heads=8, dim=64)
+    dv = run(attention(elements, 128), q, k, v, grad_out, 1e6)[-1]
+    assert torch.equal(dv.sum(2, keepdim=True), grad_out)
+
+
+@pytest.mark.parametrize("shape", [(700, 600), (1, 9000)])
+def test_results_do_not_depend_on_the_threads(rng, shape):
+    elements = ragged_elements(rng, 1, *shape, 64)
+    given = operands(shape, torch.float32, heads=6, kv_heads=2, dim=32)
     results = []
     try:
         for threads in 1, 3:
