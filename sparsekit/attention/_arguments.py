@@ -19,7 +19,7 @@ _FAR = 1 << 40
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as a Python integer, which must not be below `least`."""
+    """`value` as a Python integer, which must not be below `least`. One beyond `_FAR` is that."""
     if not is_integer(value):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if least is not None and value < least:
@@ -58,9 +58,16 @@ def lengths(name: str, value: Any) -> tuple[int, int]:
     return integer(name, pair[0], 0), integer(name, pair[1], 0)
 
 
+def offset(value: Any) -> int:
+    # Within this, a window or a stride that `integer` has cut to `_FAR` keeps what it would have.
+    if abs(position := integer("offset", value)) > _FAR // 4:
+        raise ValueError(f"offset is {value}; expected a position within ±{_FAR // 4:,}")
+    return position
+
+
 def block_size(value: Any) -> int:
     if (size := integer("block_size", value, 1)) > _MOST_BLOCK_SIZE:
-        raise ValueError(f"block_size is {size}; expected at most {_MOST_BLOCK_SIZE}, such as 128")
+        raise ValueError(f"block_size is {value}; expected at most {_MOST_BLOCK_SIZE}, such as 128")
     return size
 
 

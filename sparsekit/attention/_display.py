@@ -53,6 +53,5 @@ def _states(mask: TiledMask, most: int) -> tuple[NDArray[Any], int]:
     kept, full = np.zeros((2, len(heights), len(widths)), np.int64)
     for counts, chosen in (kept, slice(None)), (full, mask.kinds == FULL):
         np.add.at(counts, (rows[chosen] // side, columns[chosen] // side), 1)
-    return np.select(
-        [full == np.outer(heights, widths), kept > 0], [_FULL, _PARTIAL], _SKIPPED
-    ), side
+    is_full = full == np.outer(heights, widths)
+    return np.select([is_full, kept > 0], [_FULL, _PARTIAL], _SKIPPED), side

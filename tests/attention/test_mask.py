@@ -30,7 +30,17 @@ def test_patterns_are_exact_to_the_element(shape, size, offset):
     for before, after in (0, 0), (40, 0), (15, 33), (10**30, 2):
         window = BlockMask.sliding_window(shape, before, after, **options)
         assert_mask(window, (i - j <= before) & (j - i <= after))
-    for stride, span in (1, 1), (3, 1), (50, 1), (4, 16), (2, 7), (3, 40):
+    for stride, span in (
+        (1, 1),
+        (3, 1),
+        (50, 1),
+        (4, 16),
+        (2, 7),
+        (3, 40),
+        (300, 3),
+        (2**62, 5),
+        (2, 2**62),
+    ):
         dilated = BlockMask.dilated(shape, stride, span=span, **options)
         assert_mask(dilated, (i // span - j // span) % stride == 0)
     for tokens in 0, 20, list(range(shape[1]))[::-37]:
@@ -109,6 +119,16 @@ def test_long_patterns_are_built_without_their_elements():
     assert (dilated.partial_blocks, len(dilated.tiled.bits)) == (1024**2, 3)
 
 
+def test_many_distinct_blocks_are_copied_once():
+    tracemalloc.start()
+    mask = BlockMask.dilated(16_384, 3, span=127)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * mask.tiled.bits.nbytes
+    i, j = np.ogrid[12_800:12_928, :16_384]
+    assert_mask(mask.select(block_rows=[100]), (i // 127 - j // 127) % 3 == 0)
+
+
 def test_printing():
     mask = BlockMask.stack([BlockMask.causal(256), BlockMask.dilated(256, 1)])
     assert str(mask).splitlines() == [
@@ -161,6 +181,7 @@ REFUSALS = [
     (lambda: BlockMask.causal(8.0), TypeError, "length is 8.0"),
     (lambda: BlockMask.causal((1, 2, 3)), ValueError, "queries, keys"),
     (lambda: BlockMask.sliding_window(8, -1), ValueError, "before is -1"),
+    (lambda: BlockMask.dilated(8, 3, offset=3**30), ValueError, "offset is 205891132094649"),
     (lambda: BlockMask.dilated(8, 0), ValueError, "stride is 0"),
     (lambda: BlockMask.global_tokens(8, [8]), ValueError, "from 0 to 7"),
     (lambda: BlockMask.global_tokens(2, [True, False]), TypeError, "list of integers"),
@@ -170,6 +191,7 @@ REFUSALS = [
     (lambda: CAUSAL | np.ones((200, 200), bool), TypeError, "from_dense"),
     (lambda: CAUSAL and CAUSAL, TypeError, "with & and"),
     (lambda: BlockMask.stack([CAUSAL] * 2) & BlockMask.stack([CAUSAL] * 3), ValueError, "2, 3"),
+    (lambda: BlockMask.stack(CAUSAL), TypeError, "a list of them"),
     (lambda: BlockMask.stack([]), TypeError, "empty"),
     (lambda: BlockMask.stack([CAUSAL], 0), ValueError, "'heads' or 'batch'"),
     (lambda: CAUSAL.select(block_rows=[1, 0]), ValueError, "put it last"),

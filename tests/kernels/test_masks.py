@@ -38,7 +38,7 @@ def test_tiling_transposing_and_retiling_keep_every_element(rng, shape, size):
     mask = from_elements(dense, size)
     assert_stands_for(mask, dense)
     assert_stands_for(mask.T, dense.mT)
-    for other in 7, 16, 64:
+    for other in 4, 7, 16, 64:
         assert_stands_for(mask.retiled(other), dense)
 
 
