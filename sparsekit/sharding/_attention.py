@@ -6,7 +6,7 @@ fetched. No shard needs another's scores, so only the gradients of shared keys a
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from sparsekit.sharding._report import Shard
 _ALL: Final = slice(None)
 # Query heads stay with the others of their key head unless that costs this much in balance.
 _WORTH_COPYING_KEYS: Final = 1.1
+# A deal by heads is kept for so many different numbers of heads.
+_MOST_DEALS: Final = 16
 
 
 class _Job(NamedTuple):
@@ -36,13 +38,16 @@ class _Job(NamedTuple):
 
 
 class _Deal(NamedTuple):
+    """How the work is dealt out to the devices."""
+
     shards: list[Shard]
     jobs: list[_Job]
     copies: int = 1
+    """Into how many groups the query heads of one key head are split, each with a copy of it."""
 
 
 class ShardedAttention(Attention):
-    """`shards` are those of the latest deal."""
+    """Runs a `_Deal`, which a subclass makes. `shards` are those of the latest."""
 
     def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
         whole = backends[0].attention(mask)
@@ -117,7 +122,7 @@ class ShardedAttention(Attention):
             results.append(result)
         if not self.backends[0].copies_to_siblings:
             for job in deal.jobs:
-                job.shard.seconds  # noqa: B018  A device with no clock is timed by this wait.
+                job.shard._wait()
             results = [tuple(x.cpu() for x in result) for result in results]
         return [[x.to(here) for x in result] for result in results]
 
@@ -130,10 +135,8 @@ class ByRows(ShardedAttention):
         blocks, jobs = self._blocks, []
         deal = balance(blocks.kept_per_row.sum(0), len(backends))
         for backend, rows in zip(backends, deal, strict=True):
-            own, queries = (
-                blocks.select(rows=listed(rows)),
-                widened(rows, blocks.block_size, mask.shape[0]),
-            )
+            own = blocks.select(rows=listed(rows))
+            queries = widened(rows, blocks.block_size, mask.shape[0])
             self.shards.append(shard := Shard(backend.name, own.shape, len(own.kinds), queries))
             if shard.nnz:
                 where = (_ALL, _ALL, _index(queries)), (_ALL,), (_ALL,)
@@ -149,29 +152,27 @@ class ByHeads(ShardedAttention):
 
     def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
         super().__init__(backends, mask)
-        self._deals: dict[tuple[int, int], _Deal] = {}
+        self._deals = lru_cache(_MOST_DEALS)(partial(_deal_heads, backends, self._blocks))
 
     def _deal(self, heads: int, kv_heads: int) -> _Deal:
-        if (heads, kv_heads) not in self._deals:
-            self._deals[heads, kv_heads] = self._new_deal(heads, kv_heads)
-        return self._deals[heads, kv_heads]
+        return self._deals(heads, kv_heads)
 
-    def _new_deal(self, heads: int, kv_heads: int) -> _Deal:
-        blocks = self._blocks
-        planes = np.arange(heads) * blocks.planes // heads
-        weights = blocks.kept_per_row.sum(1)[planes]
-        size, parts = _groups(weights, heads // kv_heads, len(self.backends))
-        deal = _Deal([], [], heads // kv_heads // size)
-        for backend, groups in zip(self.backends, parts, strict=True):
-            own = widened(groups, size, heads)
-            shard = Shard(backend.name, (count(own), *blocks.shape), int(weights[own].sum()), own)
-            deal.shards.append(shard)
-            if shard.nnz:
-                mask = blocks if blocks.planes == 1 else blocks.select(planes=planes[own])
-                keys = groups if deal.copies == 1 else listed(groups) // deal.copies
-                where = ((_ALL, _index(lines)) for lines in (own, keys, groups))
-                deal.jobs.append(_Job(shard, backend, backend.attention(mask), *where))
-        return deal
+
+def _deal_heads(backends: Sequence[Backend], blocks: TiledMask, heads: int, kv_heads: int) -> _Deal:
+    planes = np.arange(heads) * blocks.planes // heads
+    weights = blocks.kept_per_row.sum(1)[planes]
+    size, parts = _groups(weights, heads // kv_heads, len(backends))
+    deal = _Deal([], [], heads // kv_heads // size)
+    for backend, groups in zip(backends, parts, strict=True):
+        own = widened(groups, size, heads)
+        shard = Shard(backend.name, (count(own), *blocks.shape), int(weights[own].sum()), own)
+        deal.shards.append(shard)
+        if shard.nnz:
+            mask = blocks if blocks.planes == 1 else blocks.select(planes=planes[own])
+            keys = groups if deal.copies == 1 else listed(groups) // deal.copies
+            where = ((_ALL, _index(lines)) for lines in (own, keys, groups))
+            deal.jobs.append(_Job(shard, backend, backend.attention(mask), *where))
+    return deal
 
 
 def _groups(weights: Any, most: int, parts: int) -> tuple[int, list[Lines]]:

@@ -50,6 +50,11 @@ def shard(
     ShardedOperator or ShardedMask
         It goes wherever an `Operator`, or a `BlockMask`, does.
 
+    Raises
+    ------
+    ValueError
+        If the devices are of several kinds, or the policy or an option does not suit `A`.
+
     Examples
     --------
     >>> import numpy as np, sparsekit as sk
@@ -61,6 +66,7 @@ def shard(
     is_auto = isinstance(devices, str) and devices == "auto"
     if not is_auto and (among is not None or columns != 1 or resident):
         raise ValueError("among, columns and resident guide devices='auto'; leave them out")
+    # Importing attention would load torch, and there can be no mask until it has been imported.
     is_mask = isinstance(A, getattr(sys.modules.get("sparsekit.attention"), "BlockMask", ()))
     policies = "row_wise", "head_wise" if is_mask else "column_wise"
     if policy not in policies:
@@ -69,7 +75,7 @@ def shard(
     if is_mask:
         from sparsekit.sharding._mask import ShardedMask
 
-        if is_auto or (dtype, layout, blocksize) != (None, "auto", None):
+        if is_auto or dtype is not None or layout != "auto" or blocksize is not None:
             raise ValueError("a mask takes a list or a kind of devices, and a policy; nothing else")
         return ShardedMask(A, open_devices("devices", devices), policy)
 

@@ -18,7 +18,7 @@ class ShardedMask(BlockMask):
 
     `block_sparse_attention` takes it like any other. Tensors in host memory or on one of the
     devices are sent out, and the results come back to where they lie. ``&`` and ``|`` give a mask
-    that is sharded in the same way.
+    that is sharded in the same way; `select` and `stack` give one that is not sharded.
 
     Attributes
     ----------
@@ -50,8 +50,8 @@ class ShardedMask(BlockMask):
         devices = ", ".join(backend.name for backend in self._backends)
         return f"<{super().__repr__()}, {self.policy} on {devices}>"
 
-    def _with(self, other: BlockMask, operation: np.ufunc) -> BlockMask:
-        return ShardedMask(super()._with(other, operation), self._backends, self.policy)
+    def _combined(self, other: BlockMask, operation: np.ufunc) -> BlockMask:
+        return ShardedMask(super()._combined(other, operation), self._backends, self.policy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedMask, (BlockMask(self.tiled, self.batch), self._backends, self.policy)

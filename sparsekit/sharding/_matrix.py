@@ -49,7 +49,7 @@ class ShardedMatrix(Packed):
         self._is_used[0] |= not any(self._is_used)
         self._parts: list[Packed] = []
         self.shards: list[Shard] = []
-        taken = []
+        used_lines, used_entries = [], []
         for backend, lines, is_used in zip(backends, deal, self._is_used, strict=True):
             part, entries = _part(matrix, axis, lines)
             own = widened(lines, size, matrix.shape[axis])
@@ -58,12 +58,13 @@ class ShardedMatrix(Packed):
                 # With no blocks to go by, "auto" might choose a layout that the others have not.
                 own_layout = layout if part.nnz else part.format
                 self._parts.append(backend.pack(part, dtype, own_layout))
-                taken.append(entries)
+                used_lines.append(own)
+                used_entries.append(entries)
         used = list(compress(backends, self._is_used))
         self.home, self.dtype = backends[0], self._parts[0].dtype
         self.layout = "+".join(dict.fromkeys(part.layout for part in self._parts))
-        self.hub = Hub(used, [shard.lines for shard in self._used_shards], self.home)
-        self.entry_hub = Hub(used, taken, self.home)
+        self.hub = Hub(used, used_lines, self.home)
+        self.entry_hub = Hub(used, used_entries, self.home)
         self._outline = (
             type(matrix),
             matrix.indices[: matrix.indptr[-1]].copy(),
@@ -90,12 +91,9 @@ class ShardedMatrix(Packed):
 
     def narrow_type(self, dense: Array) -> str | None:
         """The 16-bit type of a product by columns, whose terms stay in float32 until summed."""
-        is_narrow = self.dtype.name in ("float16", "bfloat16")
-        return (
-            self.dtype.name
-            if self.axis and is_narrow and type_name(dense) == self.dtype.name
-            else None
-        )
+        name = self.dtype.name
+        is_narrow = name in ("float16", "bfloat16") and type_name(dense) == name
+        return name if self.axis and is_narrow else None
 
     def multiply(
         self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
@@ -228,11 +226,8 @@ def _part(matrix: HostMatrix, axis: int, lines: Lines) -> tuple[HostMatrix, Line
 def _scaled(factor: complex, array: Array) -> Array:
     """NumPy would widen bfloat16 for a real factor."""
     with np.errstate(all="ignore"):
-        return (
-            factor * array
-            if isinstance(factor, complex)
-            else cast(factor * array, type_name(array))
-        )
+        product = factor * array
+    return product if isinstance(factor, complex) else cast(product, type_name(array))
 
 
 def _is_wider(dtype: Any, other: Any) -> bool:

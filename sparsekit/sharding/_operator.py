@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit._dense import as_array, check_dense, is_tracked
+from sparsekit._dense import as_array, check_dense, is_bfloat16_tensor, is_tracked
 from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import native_array, product_dtype, result_shape
 from sparsekit._operator import Operator, needs_torch
@@ -100,6 +100,17 @@ class ShardedOperator(Operator):
         B : array_like, tensor or Pieces
             Of shape (n,) or (n, k). A device that already has it shares its memory. `Pieces` that
             are laid out as this matrix needs do not move.
+
+        Returns
+        -------
+        Pieces
+
+        Examples
+        --------
+        >>> import sparsekit as sk
+        >>> S = sk.shard(sk.from_dense([[2.0, 0.0], [0.0, 3.0]]), ["cpu", "cpu"], "column_wise")
+        >>> S.place([4.0, 5.0]).arrays
+        (array([4.]), array([5.]))
         """
         if not isinstance(B, Pieces):
             return self._place_whole("B", B)
@@ -113,9 +124,29 @@ class ShardedOperator(Operator):
         )
 
     def spmm(self, B: Any) -> Pieces:
-        """Launch the product with ``place(B)`` on every device, and return without waiting."""
+        """Launch the product with ``place(B)`` on every device, and return without waiting.
+
+        Parameters
+        ----------
+        B : array_like, tensor or Pieces
+            As for `place`.
+
+        Returns
+        -------
+        Pieces
+            Rows of the product, or by columns the terms whose sum it is.
+
+        Examples
+        --------
+        >>> import sparsekit as sk
+        >>> S = sk.shard(sk.from_dense([[2.0, 0.0], [0.0, 3.0]]), ["cpu", "cpu"], "column_wise")
+        >>> S.spmm([4.0, 5.0]).arrays
+        (array([8., 0.]), array([ 0., 15.]))
+        """
         placed, matrix = self.place(B), self._packed
-        results, form = tuple(matrix.launch(placed.arrays)), ("rows", "terms")[self._axis]
+        # Pieces that another matrix made may be of a narrower type than this product.
+        results = tuple(matrix.launch([self._promoted(piece) for piece in placed.arrays]))
+        form = ("rows", "terms")[self._axis]
         shape, given = (self.shape[0], *placed.shape[1:]), placed._given
         factors = placed._factors
         factors = (*factors, self) if factors is not None and is_tracked(given) else None
@@ -123,15 +154,34 @@ class ShardedOperator(Operator):
         return Pieces(shape, results, form, matrix, given, factors, narrow_type)
 
     def gather(self, pieces: Pieces) -> Any:
-        """Put `pieces` together, as the kind of array that was placed and where that lay."""
+        """Put `pieces` together.
+
+        Parameters
+        ----------
+        pieces : Pieces
+            From `place` or `spmm`.
+
+        Returns
+        -------
+        ndarray or tensor
+            The kind of array that was placed, and where that lay.
+
+        Examples
+        --------
+        >>> import sparsekit as sk
+        >>> S = sk.shard(sk.from_dense([[2.0, 0.0], [0.0, 3.0]]), ["cpu", "cpu"])
+        >>> S.gather(S.spmm(S.spmm([1.0, 1.0])))
+        array([4., 9.])
+        """
         if not isinstance(pieces, Pieces):
             raise TypeError(
                 f"pieces is a {type(pieces).__name__}; expected what spmm or place returned"
             )
         given, home = pieces._given, pieces._matrix.home
         to_host = _is_on_host(given) or not home.copies_to_siblings
-        for shard in pieces._matrix.shards if to_host else ():
-            shard.seconds  # noqa: B018  A device with no clock of its own is timed by this wait.
+        if to_host:
+            for shard in pieces._matrix.shards:
+                shard._wait()
         whole = pieces._whole(to_host)
         if not _is_on_host(given):
             whole = home.like(given, home.to_device(whole))
@@ -152,8 +202,11 @@ class ShardedOperator(Operator):
 
     def _product(self, name: str, operand: Any, alpha: Any, beta: Any, out: Any) -> Any:
         """A plain product goes straight to the devices, and not by way of the first."""
+        if isinstance(operand, Pieces):
+            raise TypeError(f"{name} is in Pieces; multiply them with S.spmm, or gather them first")
         is_plain = out is None and (type(alpha), type(beta), alpha, beta) == (int, int, 1, 0)
-        if needs_torch(operand, out) or not is_plain:
+        lacks_type = is_bfloat16_tensor(operand) and not self._backend.is_native(operand)
+        if needs_torch(operand, out) or lacks_type or not is_plain:
             return super()._product(name, operand, alpha, beta, out)
         return self.gather(self.spmm(self._place_whole(name, operand)))
 
@@ -167,8 +220,7 @@ class ShardedOperator(Operator):
         home = self._backend
         given = given.detach() if is_tracked(given) else given
         if not home.is_native(given):
-            dense = as_array(name, given)
-            dense = dense.astype(product_dtype(self.dtype, dense.dtype), copy=False)
+            dense = self._promoted(as_array(name, given))
         elif not _is_on_host(given):
             dense = native_array(home, name, given)
         elif is_tensor(given):
@@ -178,6 +230,12 @@ class ShardedOperator(Operator):
             dense = given
         result_shape(self, name, dense)
         return dense
+
+    def _promoted(self, dense: Array) -> Array:
+        """A NumPy array in the type of the product. A device settles that for its own arrays."""
+        if self._backend.is_native(dense):
+            return dense
+        return dense.astype(product_dtype(self.dtype, dense.dtype), copy=False)
 
     def _pack_matrix(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
         return ShardedMatrix(self._backends, self._axis, matrix, dtype, layout)

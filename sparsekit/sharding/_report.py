@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from sparsekit.sharding._balance import Lines
 
 
@@ -27,13 +29,20 @@ class Shard:
     """
 
     def __init__(self, device: str, shape: tuple[int, ...], nnz: int, lines: Lines) -> None:
-        self.device, self.shape, self.nnz, self.lines = device, shape, nnz, lines
+        self.device, self.shape, self.nnz = device, shape, nnz
+        # A copy, so that an edit by the caller cannot misplace a result.
+        self.lines = lines.copy() if isinstance(lines, np.ndarray) else lines
         self._stopwatch: Callable[[], float] | None = None
 
     @property
     def seconds(self) -> float | None:
         """The time of its last launch outside a solve, or None. The emulator's is an estimate."""
         return None if self._stopwatch is None else self._stopwatch()
+
+    def _wait(self) -> None:
+        """Wait for the last launch, which is what times it on a device that has no clock."""
+        if self._stopwatch is not None:
+            self._stopwatch()
 
     def __repr__(self) -> str:
         return f"<shard on {self.device!r} of shape {self.shape}, nnz {self.nnz}>"

@@ -1,6 +1,7 @@
 """Sharded attention, forward and backward, against the dense oracle."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -60,6 +61,15 @@ def test_heads_are_balanced_by_their_kept_blocks():
     mask = sk.shard(BlockMask.from_blocks(layout, 8), ["cpu"] * 2, "head_wise")
     assert_attends("cpu", mask, operands("cpu", mask.shape, heads=(4, 4)))
     assert [shard.nnz for shard in mask.shards] == [18, 18]
+
+
+def test_only_so_many_deals_of_heads_are_kept():
+    mask = sk.shard(BlockMask.causal(3), ["cpu"] * 2, "head_wise")
+    for heads in range(1, 21):
+        block_sparse_attention(*torch.ones(3, 1, heads, 3, 1), mask)
+        if heads == 1:
+            first = weakref.ref(mask.shards[0])
+    assert first() is None
 
 
 def test_each_core_is_launched_once_for_its_share():

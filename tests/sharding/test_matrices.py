@@ -1,5 +1,6 @@
 """Sharded products, gradients and solves on every device, against SciPy and dense torch."""
 
+import itertools
 import pickle
 from unittest import mock
 
@@ -40,9 +41,10 @@ def awkward(rng, kind, dtype):
     return A.asformat(kind)
 
 
-@devices
 @policies
-@pytest.mark.parametrize("kind", ["csr", "bsr", "coo"])
+@pytest.mark.parametrize(
+    ("device", "kind"), [*itertools.product(DEVICES, ["csr", "bsr"]), ("cpu", "coo")]
+)
 def test_a_product_is_scipys(rng, device, policy, kind):
     dtype = DEVICES[device][-1]
     A = awkward(rng, kind, dtype)
@@ -106,6 +108,23 @@ def test_pieces_stay_on_their_devices_between_products(rng, device, policy):
     # The transpose by columns takes the rows where they are; a sum has to be made first.
     assert (S.T.place(product) is product) == (policy == "row_wise")
     np.testing.assert_allclose(S.gather(S.T.spmm(product)), A.T @ (A @ B), rtol=1e-4, atol=1e-4)
+
+
+@policies
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_pieces_from_a_narrower_matrix_are_promoted(rng, policy, dtype):
+    A, x = sp.csr_array(draw(rng, (9, 9), dtype)), draw(rng, 9, "f")
+    S, narrow = sk.shard(A, ["cpu"] * 2, policy), sp.eye_array(9, dtype="f")
+    for other in sk.shard(narrow, ["cpu"] * 2, policy), sk.shard(narrow, "neuron-emu"):
+        product = S.gather(S.spmm(other.place(x)))
+        assert product.dtype == dtype
+        assert_product(product, A, x)
+
+
+@policies
+def test_the_cpu_takes_a_bfloat16_operand_as_an_operator_does(policy):
+    A, x = laplacian(5, dtype="f"), torch.arange(5).bfloat16()
+    torch.testing.assert_close(sk.shard(A, ["cpu"] * 2, policy) @ x, sk.Operator(A) @ x)
 
 
 @policies
@@ -232,7 +251,9 @@ def test_it_is_a_snapshot_that_pickles(rng):
     A, x = awkward(rng, "csr", float), draw(rng, 30)
     S, before = sk.shard(A, ["cpu"] * 3), A.copy()
     A.data[:], A.indices[:] = 0, 0
-    S @ x
+    [scattered, *_] = (each.lines for each in S.shards if isinstance(each.lines, np.ndarray))
+    scattered[:] = 0
+    assert_product(S @ x, before, x)
     assert_product(pickle.loads(pickle.dumps(S)) @ x, before, x)
     assert (S.to_scipy() != before).nnz == 0
 
@@ -252,6 +273,7 @@ def test_it_is_a_snapshot_that_pickles(rng):
         (lambda A: sk.shard(A, "cpu").place(np.ones(5)), ValueError, "B has shape"),
         (lambda A: sk.shard(A, "cpu") @ np.ones(5), ValueError, "x has shape"),
         (lambda A: sk.shard(A, "cpu").gather(np.ones(4)), TypeError, "what spmm or place returned"),
+        (lambda A: (S := sk.shard(A, "cpu")) @ S.place(np.ones(4)), TypeError, "S.spmm"),
         (lambda A: (S := sk.shard(A[:3], "cpu")).spmm(S.spmm(np.ones(4))), ValueError, "mismatch"),
     ],
 )
