@@ -169,7 +169,8 @@ def _tiles(mask: TiledMask, bits: Bits) -> softmax.Tiles:
 
 
 def _with_adjacent_features(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+    is_readable = tensor.stride(3) == 1 and tensor.data_ptr()  # Torch's lazy zeros have no memory.
+    return tensor if is_readable else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _strided(tensor: Tensor) -> softmax.Strided:

@@ -90,6 +90,13 @@ def test_results_do_not_depend_on_the_threads(rng, shape):
     assert_attends(attention(elements, 64), elements, *given)
 
 
+def test_keys_that_are_zeros_without_memory():
+    q, k, v, _ = operands((1, 9), torch.float32)
+    everything = attention(np.ones((1, 1, 9), bool), 16)
+    out, _ = everything.forward(q, torch._efficientzerotensor(k.shape), v, 1)
+    torch.testing.assert_close(out, v.mean(2, keepdim=True))
+
+
 def test_a_masked_key_is_selected_away_and_a_kept_nan_shows():
     elements = np.tri(20, k=-1, dtype=bool)[None]
     q, k, v, _ = operands((20, 20), torch.float32)
