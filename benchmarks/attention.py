@@ -14,6 +14,7 @@ from sparsekit.kernels.trainium import emulator
 from sparsekit.kernels.trainium.hardware import LAUNCH_SECONDS
 
 BLOCK, WINDOW = 128, 1024
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 LAYOUTS = {
     "local": lambda i, j: abs(i - j) <= 2,
     "dilated": lambda i, j: (i - j) % 4 == 0,
@@ -23,6 +24,7 @@ LAYOUTS = {
 
 def run() -> None:
     _cpu()
+    _decoding()
     _sampled()
     _trainium()
 
@@ -64,7 +66,7 @@ def check(mask: BlockMask, given: list[Tensor], results: tuple[Tensor, ...]) -> 
             total[:, :, where] += part
     for result, total in zip(results, totals, strict=False):
         seen = total[0, 0].any(1)
-        tolerance = 1e-5 if result.dtype == torch.float32 else 1e-2
+        tolerance = TOLERANCES[result.dtype]
         close_to(total[0, 0, seen].numpy(), tolerance)(result[0, -1, seen].double().numpy())
 
 
@@ -98,6 +100,44 @@ def _cpu() -> None:
                 *(f"{heads} × {length} × {dim}", "both" if backward else "forward", name),
                 *(f"{share:.1%}", duration(times["dense"]), duration(times[name])),
                 *(ratio(gain), f"{gain * share:.0%}"),
+            )
+
+
+def _decoding(keys: int = 32768, dim: int = 128) -> None:
+    table = Table(
+        f"Decoding on the CPU: the last queries of {keys:,} cached keys, head size {dim}",
+        *("heads / key heads", "queries", "type", "mask", "blocks kept", "dense, unmasked"),
+        *("sparsekit", "vs dense", "building the mask"),
+    )
+    for heads, kv_heads, queries, dtype in (
+        (8, 8, 1, torch.float32),
+        (8, 8, 4, torch.float32),
+        (32, 8, 1, torch.float32),
+        (8, 8, 1, torch.bfloat16),
+    ):
+        torch.manual_seed(0)
+        q = torch.randn(1, heads, queries, dim, dtype=dtype)
+        k, v = torch.randn(2, 1, kv_heads, keys, dim, dtype=dtype)
+        shape, offset = (queries, keys), keys - queries
+        builders = {
+            "causal": partial(BlockMask.causal, shape, offset=offset),
+            "causal window": partial(BlockMask.sliding_window, shape, WINDOW - 1, offset=offset),
+        }
+        chosen = {name: build() for name, build in builders.items()}
+        contenders = {
+            name: partial(block_sparse_attention, q, k, v, m) for name, m in chosen.items()
+        }
+        last_head = [each[:, -1:].double() for each in (q, k, v)]
+        for name, mask in chosen.items():
+            wanted = scaled_dot_product_attention(*last_head, mask.to_dense()).numpy()
+            close_to(wanted, TOLERANCES[dtype])(contenders[name]()[:, -1:].double().numpy())
+        dense = partial(scaled_dot_product_attention, q, k, v, enable_gqa=True)
+        times, building = race(contenders | {"dense": dense}, rounds=3), race(builders, rounds=1)
+        for name, mask in chosen.items():
+            table.add(
+                *(f"{heads} / {kv_heads}", queries, str(dtype).removeprefix("torch."), name),
+                *(f"{mask.density:.1%}", duration(times["dense"]), duration(times[name])),
+                *(ratio(times["dense"] / times[name]), duration(building[name])),
             )
 
 
@@ -145,9 +185,8 @@ def _trainium() -> None:
             with emulator.profile() as counts:
                 results = with_gradients(attend, *given) if backward else (attend(*given[:3]),)
             check(chosen[name], given, results)
-            for kernel, label in [("attend", "forward"), ("differentiate", "backward")][
-                : 1 + backward
-            ]:
+            kernels = {"forward": "attend"} | ({"backward": "differentiate"} if backward else {})
+            for label, kernel in kernels.items():
                 launches = [each for each in counts.records if each.kernel == kernel]
                 table.add(
                     *(f"{length} × {dim}", str(dtype).removeprefix("torch."), name, label),
