@@ -38,7 +38,7 @@ class CpuAttention(Attention):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         attend = self._decode if self._is_decoding(q) else self._by_panels
-        out, lse = attend(q, _with_adjacent_features(k), _with_adjacent_features(v), float(scale))
+        out, lse = attend(q, _readable(k), _readable(v), float(scale))
         return out.to(q.dtype), lse
 
     def backward(
@@ -54,7 +54,8 @@ class CpuAttention(Attention):
     ) -> tuple[Tensor, Tensor, Tensor]:
         if self._is_decoding(q):
             # The probabilities need an `lse` from scores that are rounded as theirs will be.
-            _, lse = self._by_panels(q, *map(_with_adjacent_features, (k, v)), float(scale))
+            k, v = _readable(k), _readable(v)
+            _, lse = self._by_panels(q, k, v, float(scale))
         queries, keys = (_as_array(q), _as_array(grad_out)), (_as_array(k), _as_array(v))
         with np.errstate(all="ignore"):
             delta = np.einsum("hid,hid->hi", queries[1], _as_array(out))
@@ -168,7 +169,8 @@ def _tiles(mask: TiledMask, bits: Bits) -> softmax.Tiles:
     )
 
 
-def _with_adjacent_features(tensor: Tensor) -> Tensor:
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, that `_strided` can describe."""
     is_readable = tensor.stride(3) == 1 and tensor.data_ptr()  # Torch's lazy zeros have no memory.
     return tensor if is_readable else tensor.new_empty(tensor.shape).copy_(tensor)
 

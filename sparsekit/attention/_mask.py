@@ -200,7 +200,7 @@ class BlockMask(Constructors):
         """
         dense = torch.from_numpy(np.ascontiguousarray(self.tiled.to_dense()))
         if self.batch > 1:
-            return dense.unflatten(0, (self.batch, self.heads))
+            return dense.reshape(self.batch, self.heads, *self.shape)
         return dense if self.heads > 1 else dense[0]
 
     def plot(self, ax: Any = None, *, head: int = 0, item: int = 0) -> Any:

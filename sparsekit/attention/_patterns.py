@@ -62,7 +62,7 @@ def dilated(shape: Shape, size: int, stride: int, span: int, offset: int) -> Til
     def draw(rows: Integers, columns: Integers) -> Bits:
         by_run = pack(classes_of_runs[rows, :, None] == key_classes[columns, None, :])
         wanted = np.arange(len(rows))[:, None] * by_run.shape[1] + run_of_row[rows]
-        return by_run.reshape(-1, by_run.shape[2]).take(wanted, 0)
+        return np.asarray(by_run.reshape(-1, by_run.shape[2]).take(wanted, 0))
 
     return _by_signature(shape, size, rows, columns, signatures, draw)
 
