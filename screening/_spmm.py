@@ -1,4 +1,4 @@
-"""`screened_spmm`: a dense product that reads only the tiles whose bounds are significant."""
+"""`screened_spmm`: a dense product that reads only the entries whose bounds are significant."""
 
 import sys
 from typing import Any
@@ -7,14 +7,17 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from sparsekit._dense import as_array, check_dense
+from sparsekit._dense import as_array, check_dense, eager, is_tracked, like
 from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit.kernels import get_backend
+from sparsekit.kernels.cpu import screened
+from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES
 from sparsekit.screening._arguments import bounds_array, count, non_negative, running_total
-from sparsekit.screening._staircase import count_above
+from sparsekit.screening._staircase import Kept
 
 
+@eager
 def screened_spmm(
     A: Any,
     row_bounds: Any,
@@ -29,8 +32,8 @@ def screened_spmm(
     """Return ``A @ B`` without the entries of `A` whose bound is at most `threshold`.
 
     Column c is then off by at most ``threshold * sum(abs(B[:, c]))``, plus rounding. Rows and
-    columns are sorted by falling bound, so the entries that remain fill few tiles, and only those
-    tiles are read and sent to the device.
+    columns are taken by falling bound, so the entries that remain fill few tiles. The CPU
+    multiplies them as it reads them; to another device, only those tiles are sent.
 
     Parameters
     ----------
@@ -46,9 +49,21 @@ def screened_spmm(
     device : str, optional
         Where the product runs, by default where `B` is. It must hold the operands' types.
     blocksize : int
-        The side of a tile.
+        The side of the tiles that are sent to a device.
     check : bool
-        Whether to read all of `A`, and raise `ValueError` if a dropped entry exceeds `threshold`.
+        Whether to read all of `A`, and confirm that no dropped entry exceeds `threshold`.
+
+    Returns
+    -------
+    ndarray or tensor
+        Of shape (m, n) or (m,), in the type to which `A` and `B` are promoted.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not match, a bound is negative or not finite, or `check` fails.
+    TypeError
+        If the device does not hold the type of `A`.
 
     Examples
     --------
@@ -72,22 +87,44 @@ def screened_spmm(
     if device is None:
         device = B.device if is_tensor(B) else "cpu"
     _check_held(device, A)
-    tiles = _Tiles(by_row, by_column, threshold, size)
+    kept = Kept(by_row, by_column, threshold)
+    if get_backend(device) is get_backend("cpu") and _can_stay_in_place(A, B):
+        product = _in_place(A, B[:, None] if B.ndim == 1 else B, kept)
+        return product[:, 0] if B.ndim == 1 else product
+    tiles = _Tiles(kept, size)
     product = tiles.operator(A, device) @ B[tiles.columns]
     return product[tiles.places]
+
+
+def _can_stay_in_place(A: Any, B: Any) -> bool:
+    """Whether the CPU's kernel can read the operands where they lie, and `A` needs no snapshot."""
+    # Autograd notices an edit to a tensor before the backward pass, but not one to an array.
+    return _is_readable(A) and _is_readable(B) and (is_tensor(A) or not is_tracked(B))
+
+
+def _is_readable(dense: Any) -> bool:
+    if not is_tensor(dense):
+        return dense.dtype in KERNEL_DTYPES
+    return dense.is_cpu and str(dense.dtype) in {f"torch.{dtype}" for dtype in KERNEL_DTYPES}
+
+
+def _in_place(A: Any, B: Any, kept: Kept) -> Any:
+    if not is_tensor(A):
+        return like(B, screened.multiply(A, kept.columns, kept.cuts, as_array("B", B)))
+    from sparsekit.screening._spmm_gradients import Product
+
+    return Product.apply(A, B, kept)
 
 
 class _Tiles:
     """The staircase of tiles that remains once rows and columns are sorted by falling bound."""
 
-    def __init__(
-        self, by_row: NDArray[Any], by_column: NDArray[Any], threshold: float, size: int
-    ) -> None:
-        rows, columns = np.argsort(-by_row, kind="stable"), np.argsort(-by_column, kind="stable")
-        cuts = count_above(by_row[rows], by_column[columns], threshold)
+    def __init__(self, kept: Kept, size: int) -> None:
+        rows = np.argsort(-kept.cuts, kind="stable")
+        cuts = kept.cuts[rows]
         self.places, self._size = np.argsort(rows), size
         # Whole tiles are made by repeating the last row and column, which `_cuts` then masks.
-        self.columns = self._padded(columns[: cuts.max(initial=0)])
+        self.columns = self._padded(kept.columns[: cuts.max(initial=0)])
         self._rows = self._padded(rows).reshape(-1, size)
         self._cuts = np.pad(cuts, (0, self._rows.size - len(rows))).reshape(-1, size)
         lengths = -(-self._cuts[:, 0] // size)
@@ -108,7 +145,7 @@ class _Tiles:
         values = np.empty((self._indptr[-1], size, size), A.dtype.newbyteorder("="))
         for at in np.flatnonzero(np.diff(self._indptr)):
             tiles = values[self._indptr[at] : self._indptr[at + 1]]
-            strip = A[self._rows[at, :, None], self.columns[: len(tiles) * size]]
+            strip = A[self._rows[at]].take(self.columns[: len(tiles) * size], axis=1)
             cuts, shortest = self._cuts[at, :, None], self._cuts[at, -1]
             strip[:, shortest:][np.arange(shortest, strip.shape[1]) >= cuts] = 0
             tiles[...] = strip.reshape(size, -1, size).swapaxes(0, 1)

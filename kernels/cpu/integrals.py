@@ -77,7 +77,7 @@ def _evaluate(e: Emitter, kind: Any, library: Any, scratch: Any, bra: Any, ket: 
 
 
 @operation(lambda counter: types.int64)
-def _claim(e: Emitter, kind: Any, counter: Any) -> Any:
+def claim(e: Emitter, kind: Any, counter: Any) -> Any:
     """`counter[0]`, which is raised by one atomically."""
     return e.builder.atomic_rmw("add", counter[1], I64(1), "monotonic")
 
@@ -120,7 +120,7 @@ def fill(
     )
     double_starts, single_starts = raw((panels.double_starts, panels.single_starts))
     for _ in range(rows[1]):
-        p = _claim(raw(rows))
+        p = claim(raw(rows))
         if p >= rows[1]:
             break
         height = offsets[p + 1] - offsets[p]

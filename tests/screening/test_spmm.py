@@ -1,5 +1,7 @@
 """`screened_spmm` against a dense product with the small entries masked."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -34,14 +36,47 @@ def test_exactly_the_small_entries_are_left_out_on_every_device(rng, device, dty
         assert np.all(np.abs(result - A @ B) <= threshold * np.abs(B).sum(0))
 
 
-@pytest.mark.parametrize("blocksize", [1, 7, 64])
+@pytest.mark.parametrize("blocksize", [1, 7, 64, None])
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1, 1), (64, 128), (65, 3)])
 @pytest.mark.parametrize("threshold", [0, 1e-6])
 def test_awkward_shapes(rng, shape, blocksize, threshold):
     A, rows, columns = problem(rng, *shape)
-    for B in draw(rng, shape[1]), draw(rng, (shape[1], 3)), draw(rng, (shape[1], 0)):
-        result = screening.screened_spmm(A, rows, columns, B, threshold, blocksize=blocksize)
+    # Swapped bytes send the CPU through the tiles that other devices get.
+    A, options = (A.astype(">f8"), {"blocksize": blocksize}) if blocksize else (A, {})
+    for B in draw(rng, shape[1]), draw(rng, (shape[1], 5)), draw(rng, (shape[1], 0)):
+        result = screening.screened_spmm(A, rows, columns, B, threshold, **options)
         assert_screened(result, A, rows, columns, B, threshold)
+
+
+LAYOUTS = {
+    "by rows": lambda A: A,
+    "by columns": np.asfortranarray,
+    "reversed": lambda A: A[::-1, ::-1].copy()[::-1, ::-1],
+    "every other": lambda A: np.repeat(A, 2, axis=1)[:, ::2],
+    "unaligned": lambda A: np.rec.fromarrays([np.zeros(A.shape, np.int8), A])["f1"],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("m", "k", "n"), [(301, 530, 21), (301, 530, 1), (8, 9000, 5)])
+def test_the_cpu_takes_any_layout_and_ignores_what_is_dropped(rng, layout, m, k, n):
+    (A, rows, columns), B = problem(rng, m, k), draw(rng, (k, n))
+    for threshold in 1e-10, 1e-2:
+        given = LAYOUTS[layout](np.where(np.outer(rows, columns) > threshold, A, np.nan))
+        result = screening.screened_spmm(given, rows, columns, B, threshold)
+        assert_screened(result, A, rows, columns, B, threshold)
+
+
+def test_the_cpu_makes_no_copy_of_what_it_keeps(rng, monkeypatch):
+    monkeypatch.setattr("sparsekit.kernels.cpu.screened.get_num_threads", lambda: 2)
+    (A, rows, columns), B = problem(rng, 2000, 500), draw(rng, (500, 5))
+    screening.screened_spmm(A, rows, columns, B, 0)  # loads the kernel
+    tracemalloc.start()
+    try:
+        screening.screened_spmm(A, rows, columns, B, 0)
+        assert tracemalloc.get_traced_memory()[1] < A.nbytes / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_tiles_are_skipped_although_the_bounds_are_shuffled(rng, monkeypatch):
@@ -51,19 +86,40 @@ def test_tiles_are_skipped_although_the_bounds_are_shuffled(rng, monkeypatch):
         _spmm, "Operator", lambda M, *a, **k: sent.append(M) or operator(M, *a, **k)
     )
     kept = np.outer(rows, columns) > 1e-3
-    result = screening.screened_spmm(np.where(kept, A, np.nan), rows, columns, B, 1e-3)
+    result = screening.screened_spmm(
+        np.where(kept, A, np.nan).astype(">f8"), rows, columns, B, 1e-3
+    )
     assert_screened(result, A, rows, columns, B, 1e-3)
     assert sent[0].nnz < 1.4 * kept.sum() < 0.25 * A.size
 
 
-def test_tensors_give_a_tensor_with_gradients(rng):
-    A, rows, columns = problem(rng, 40, 50)
-    left, right = (torch.tensor(x, requires_grad=True) for x in (A, draw(rng, (50, 3))))
+@pytest.mark.parametrize("dtypes", ["dd", "DD", "dD", "Dd"])
+def test_tensors_give_a_tensor_with_two_derivatives(rng, dtypes):
+    (A, rows, columns), B = problem(rng, 40, 50, dtypes[0]), draw(rng, (50, 5), dtypes[1])
+    operands = left, right = [torch.tensor(x, requires_grad=True) for x in (A, B)]
     result = screening.screened_spmm(left, torch.tensor(rows), columns, right, 1e-5, check=True)
-    expected = (left * torch.tensor(np.outer(rows, columns) > 1e-5)) @ right
-    torch.testing.assert_close(result, expected, rtol=1e-12, atol=1e-20)
-    ours, theirs = (torch.autograd.grad(y.sin().sum(), (left, right)) for y in (result, expected))
-    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-20)
+    masked = left * torch.tensor(np.outer(rows, columns) > 1e-5)
+    found = []
+    for y in result, masked.to(result.dtype) @ right.to(result.dtype):
+        first = torch.autograd.grad(y.sin().real.sum(), operands, create_graph=True)
+        second = torch.autograd.grad(sum(g.cos().real.sum() for g in first), operands)
+        found.append((y, first, second))
+    torch.testing.assert_close(*found, rtol=1e-10, atol=1e-16)
+
+
+def test_an_array_may_be_edited_before_the_backward_pass(rng):
+    (A, rows, columns), B = problem(rng, 40, 50), torch.ones(50, dtype=float, requires_grad=True)
+    expected = (A * (np.outer(rows, columns) > 1e-5)).sum(0)
+    result = screening.screened_spmm(A, rows, columns, B, 1e-5)
+    A[...] = 0
+    np.testing.assert_allclose(torch.autograd.grad(result.sum(), B)[0], expected, rtol=1e-12)
+
+
+def test_tiles_carry_the_gradient_of_a(rng):
+    A, rows, columns = problem(rng, 40, 50, np.float32)
+    left, right = torch.tensor(A, requires_grad=True), torch.ones(50)
+    screening.screened_spmm(left, rows, columns, right, 1e-5, "neuron-emu").sum().backward()
+    np.testing.assert_array_equal(left.grad, np.outer(rows, columns) > 1e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)

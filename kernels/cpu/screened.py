@@ -1,0 +1,238 @@
+"""`A B` for a dense `A` of which each row keeps only the first few columns of a given order.
+
+`A` is (m, k) with any strides and `B` is (k, n), each of one of the four kernel types. Sums are in
+the type to which both are promoted. A task gathers what a strip of rows keeps into a small buffer
+and multiplies it while it is in the cache, so `A` is read once and never copied whole.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Final, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu.integrals import claim
+from sparsekit.kernels.cpu.jit import inlined
+from sparsekit.kernels.cpu.matrix import for_kernels
+from sparsekit.kernels.cpu.pool import get_num_threads, parallel, task_count
+from sparsekit.kernels.cpu.simd import (
+    REGISTER_BYTES,
+    fma,
+    keep,
+    lanes_in,
+    load,
+    outer_fma,
+    prefetch,
+    raw,
+    shift,
+    store,
+    tile,
+    total,
+    zeros,
+)
+from sparsekit.kernels.cpu.team import fork
+
+# Rows to a strip, in whole tiles. `B` is read once for each strip.
+_HEIGHT: Final = 96
+# Columns gathered at a time. Those kept are scattered, so each gathering fetches most of a row.
+_WIDTH: Final = 8192
+# Columns that one pass over a tile of sums takes; their panel of `B` stays in L1.
+_DEPTH: Final = 256
+# Gathering an entry costs about as much as streaming past so many.
+_GATHER_COST: Final = 4
+# A row that keeps less than one entry in so many is not worth fetching whole.
+_SPARSEST: Final = 16
+# How many steps ahead of a loop its operand is prefetched.
+_AHEAD: Final = 8
+
+
+class _Source(NamedTuple):
+    """`A`, by its corner `A[:1, :1]` and its strides in elements, and its number of columns."""
+
+    corner: NDArray[Any]
+    row_step: int
+    column_step: int
+    k: int
+
+    @classmethod
+    def of(cls, A: NDArray[Any]) -> Self:
+        return cls(A[:1, :1], A.strides[0] // A.itemsize, A.strides[1] // A.itemsize, A.shape[1])
+
+
+def multiply(
+    A: NDArray[Any], columns: NDArray[np.int64], cuts: NDArray[np.int64], B: NDArray[Any]
+) -> NDArray[Any]:
+    """Row i of the result is `A[i, kept] @ B[kept]`, where `kept = columns[: cuts[i]]`."""
+    B = for_kernels(B, np.promote_types(A.dtype, B.dtype))
+    out = np.zeros((len(A), B.shape[1]), B.dtype)
+    if not (out.size and cuts.any()):
+        return out
+    if not A.flags.aligned or any(step % A.itemsize for step in A.strides):
+        A = A.copy()
+    columns, rows = columns[: cuts.max()], np.argsort(-cuts)[: np.count_nonzero(cuts)]
+    is_mostly_kept = _GATHER_COST * cuts.sum() > len(rows) * A.shape[1]
+    if B.shape[1] == 1 and A.strides[1] == A.itemsize and is_mostly_kept:
+        _by_masking(A, rows, columns, cuts, B, out)
+    else:
+        _by_gathering(A, rows, columns, cuts, B, out)
+    return out
+
+
+def _by_masking(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, out: Any) -> None:
+    """With one vector there is too little arithmetic to hide a gathering behind."""
+    k = A.shape[1]
+    x, depths = np.zeros(k, B.dtype), np.zeros(k + REGISTER_BYTES, np.int32)
+    x[columns] = B[columns, 0]
+    depths[columns] = np.searchsorted(-cuts[rows], -np.arange(len(columns)))
+    _masked_rows(task_count(len(rows) * k), _Source.of(A), rows, depths, x, out)
+
+
+def _by_gathering(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, out: Any) -> None:
+    if by_columns := 0 < abs(A.strides[0]) < abs(A.strides[1]):
+        # A strip's rows must then be neighbours, to share cache lines.
+        rows = np.lexsort((-cuts, np.arange(len(A)) // _HEIGHT))
+    padding = 0, -len(rows) % _HEIGHT
+    strips = np.pad(rows, padding, "edge"), np.pad(cuts[rows], padding)
+    tile_rows, registers = (3, 4) if B.dtype.kind == "c" else (6, 2)
+    lanes = registers * REGISTER_BYTES // B.itemsize
+    panels = cache_aligned((-(-B.shape[1] // lanes), len(columns), lanes), B.dtype)
+    _split_panels(task_count(panels.size), B, columns, panels)
+    work = int(cuts.sum()) * len(panels)
+    tasks = min(task_count(work), len(strips[0]) // _HEIGHT, get_num_threads())
+    width = min(len(columns), _DEPTH if by_columns else _WIDTH)
+    # Rows that are an odd number of cache lines apart do not evict each other.
+    pitch = (-(-width * A.itemsize // 64) | 1) * 64 // A.itemsize
+    buffers = np.empty((tasks, _HEIGHT, pitch), A.dtype)
+    room = width, buffers, np.empty((tasks, _HEIGHT), np.int64), np.zeros(1, np.int64)
+    kernel = _gathered_strips(tile_rows, registers)
+    kernel(tasks, _Source.of(A), by_columns, columns, *strips, *room, panels, out)
+
+
+def cache_aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+@parallel
+def _masked_rows(work: Any, A: Any, rows: Any, depths: Any, x: Any, out: Any) -> None:
+    """`out = A x`, where column j is kept by the first `depths[j]` of `rows`."""
+    task, tasks = fork(work)
+    kept_by, vector, target = raw((depths, x, out))
+    lanes, k = lanes_in(target, 4), len(x)
+    for r in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
+        row, sums = shift(raw(A.corner), rows[r] * A.row_step), zeros(target, lanes)
+        for j in range(0, k, lanes):
+            prefetch(row, j + _AHEAD * lanes, lanes)
+            entries = keep(load(row, j, sums, k - j), kept_by, j, r)
+            sums = fma(entries, load(vector, j, sums, k - j), sums)
+        target[rows[r]] = total(sums)
+
+
+@parallel
+def _split_panels(work: Any, B: Any, order: Any, panels: Any) -> None:
+    """`panels[p, i] = B[order[i], p * width : (p + 1) * width]`, for whole registers."""
+    task, tasks = fork(work)
+    n, (count, k, width) = B.shape[1], panels.shape
+    source, target = raw((B, panels))
+    lanes = lanes_in(target, 1)
+    for top in range(16 * task, k, 16 * tasks):
+        for p in range(count):
+            for i in range(top, min(top + 16, k)):
+                for j in range(p * width, min((p + 1) * width, n), lanes):
+                    part = load(source, order[i] * n + j, zeros(target, lanes), n - j)
+                    store(target, (p * k + i - p) * width + j, part, lanes)
+
+
+@inlined
+def _gather_by_rows(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, pitch: int) -> None:
+    """`buffer[r, c] = A[rows[r], columns[c]]` for `c < ends[r]`, which fall."""
+    for r in range(_HEIGHT):
+        row, target = shift(raw(A.corner), rows[r] * A.row_step), shift(buffer, r * pitch)
+        # Hardware cannot foresee scattered reads, so the next row is fetched meanwhile, in order,
+        # unless too little of a row is wanted.
+        following = shift(raw(A.corner), rows[min(r + 1, _HEIGHT - 1)] * A.row_step)
+        pace = -(-A.k // ends[r]) if _SPARSEST * ends[r] > A.k else 0
+        for c in range(ends[r]):
+            prefetch(following, min(c * pace, A.k) * A.column_step, 1)
+            target[c] = row[columns[c] * A.column_step]
+
+
+@inlined
+def _gather_by_columns(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, pitch: int) -> None:
+    """The same, for an `A` that lies column by column."""
+    height = _HEIGHT
+    for c in range(ends[0]):
+        while ends[height - 1] <= c:
+            height -= 1
+        column = shift(raw(A.corner), columns[c] * A.column_step)
+        following = shift(raw(A.corner), columns[min(c + _AHEAD, ends[0] - 1)] * A.column_step)
+        for r in range(height):
+            prefetch(following, rows[r] * A.row_step, 1)
+            buffer[r * pitch + c] = column[rows[r] * A.row_step]
+
+
+@cache
+def _gathered_strips(tile_rows: int, registers: int) -> Callable[..., None]:
+    @parallel
+    def gathered_strips(
+        work: Any,
+        A: Any,
+        by_columns: bool,
+        columns: Any,
+        rows: Any,
+        cuts: Any,
+        width: int,
+        buffers: Any,
+        buffer_ends: Any,
+        counter: Any,
+        panels: Any,
+        out: Any,
+    ) -> None:
+        """Add to `out`, a tile of `tile_rows` by `registers` at a time. A strip's `cuts` fall.
+
+        Tasks take strips from `counter`, and gather `width` columns of one at a time.
+        """
+        task = fork(work)[0]
+        n, pitch, target = out.shape[1], buffers.shape[2], raw(out)
+        buffer = shift(raw(buffers), task * _HEIGHT * pitch)
+        ends = shift(raw(buffer_ends), task * _HEIGHT)
+        lanes = lanes_in(target, registers)
+        like = zeros(target, lanes)
+        for _ in range(0, len(rows), _HEIGHT):
+            strip = claim(raw(counter)) * _HEIGHT
+            if strip >= len(rows):
+                break
+            names = shift(raw(rows), strip)
+            for left in range(0, cuts[strip], width):
+                for r in range(_HEIGHT):
+                    ends[r] = min(max(cuts[strip + r] - left, 0), width)
+                    # A tile is as long as its first row.
+                    for c in range(ends[r], ends[r - r % tile_rows]):
+                        buffer[r * pitch + c] = 0
+                wanted = shift(raw(columns), left)
+                if by_columns:
+                    _gather_by_columns(A, names, wanted, ends, buffer, pitch)
+                else:
+                    _gather_by_rows(A, names, wanted, ends, buffer, pitch)
+                for begin in range(0, ends[0], _DEPTH):
+                    for p in range(len(panels)):
+                        panel = shift(raw(panels), (p * len(columns) + left) * lanes)
+                        count = n - p * lanes
+                        for top in range(0, _HEIGHT, tile_rows):
+                            if ends[top] <= begin:
+                                break
+                            sums = tile(like, tile_rows)
+                            for c in range(begin, min(begin + _DEPTH, ends[top])):
+                                part = load(panel, c * lanes, like, lanes)
+                                sums = outer_fma(buffer, top * pitch + c, pitch, part, sums)
+                            for i in range(tile_rows):
+                                if ends[top + i] > begin:
+                                    at = names[top + i] * n + p * lanes
+                                    earlier = load(target, at, like, count)
+                                    store(target, at, fma(1, sums[i], earlier), count)
+
+    return gathered_strips
