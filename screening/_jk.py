@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from sparsekit.kernels.cpu import integrals, staircase
 from sparsekit.kernels.cpu.integrals import LANES
 from sparsekit.kernels.cpu.pool import get_num_threads
-from sparsekit.kernels.cpu.staircase import STRIP, Panels
+from sparsekit.kernels.cpu.screened import cache_aligned
+from sparsekit.kernels.cpu.staircase import Panels
 from sparsekit.screening._arguments import running_total
 from sparsekit.screening._basis import Basis, Evaluator
 from sparsekit.screening._bounds import block_sizes
@@ -80,7 +81,7 @@ class Engine:
         if layout.nbytes:
             values = len(panels.doubles) + len(panels.singles)
             turns = _turns(values // (64 * totals.shape[1]))
-            strips = _aligned(self._slots * n * STRIP, np.float64).reshape(self._slots, -1)
+            strips = cache_aligned((self._slots, staircase.scratch_size(n)), np.float64)
             for total, part, products in zip(totals, parts, packed, strict=True):
                 arguments = panels, functions, part, products, strips, with_k
                 self._take_turns(staircase.contract, total, turns, *arguments)
@@ -120,7 +121,7 @@ class Engine:
 
     @property
     def _scratch_nbytes(self) -> int:
-        return 8 * (self.basis.scratch_size + self._n * STRIP)
+        return 8 * (self.basis.scratch_size + staircase.scratch_size(self._n))
 
     @property
     def _sums_nbytes(self) -> int:
@@ -133,18 +134,11 @@ class Engine:
 
 def empty_panels(layout: Layout) -> Panels:
     """Room for the integrals of `layout`, all zero."""
-    doubles = _aligned(int(layout.double_starts[-1]), np.float64)
-    singles = _aligned(int(layout.single_starts[-1]), np.float32)
+    doubles = cache_aligned((layout.double_starts[-1],), np.float64)
+    singles = cache_aligned((layout.single_starts[-1],), np.float32)
     return Panels(
         doubles, singles, layout.double_starts, layout.single_starts, layout.first_columns
     )
-
-
-def _aligned(size: int, dtype: Any) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    padded = np.zeros(size + 16, dtype)
-    skip = -padded.ctypes.data % 64 // padded.itemsize
-    return padded[skip : skip + size]
 
 
 def _turns(wanted: int) -> int:

@@ -9,17 +9,20 @@ those in float32. All arithmetic is in float64.
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
+from sparsekit.kernels.cpu.emit import I64, Emitter, Vector, operation
 from sparsekit.kernels.cpu.integrals import LANES
 from sparsekit.kernels.cpu.jit import inlined
 from sparsekit.kernels.cpu.pool import parallel
 from sparsekit.kernels.cpu.simd import fma, load, prefetch, raw, shift, store, times, total, zeros
 from sparsekit.kernels.cpu.team import fork
 
-# For each basis function k, a task keeps four vectors side by side: with (i, j) the functions of
-# a lane's row, D[i, k], D[j, k], and the sums for K[i, k] and K[j, k].
-_DI, _DJ, _KI, _KJ, STRIP = range(0, 5 * LANES, LANES)
+# For each basis function k, a task keeps a strip of four vectors: with (i, j) the functions of a
+# lane's row, D[i, k], D[j, k], and the sums for K[i, k] and K[j, k].
+_DI, _DJ, _KI, _KJ, _STRIP = range(0, 5 * LANES, LANES)
+# How many values ahead of the sweep the store is prefetched.
 _AHEAD = 64 * LANES
 
 
@@ -37,6 +40,11 @@ class Panels(NamedTuple):
         doubles = self.doubles[self.double_starts[panel] : self.double_starts[panel + 1]]
         singles = self.singles[self.single_starts[panel] : self.single_starts[panel + 1]]
         return doubles.reshape(-1, LANES), singles.reshape(-1, LANES)
+
+
+def scratch_size(n: int) -> int:
+    """The doubles that a task of `contract` needs for n basis functions."""
+    return -(-n // LANES) * LANES * _STRIP
 
 
 @inlined
@@ -61,18 +69,61 @@ def _sweep(
     """Take in the columns from `start` to `stop`, and return the new `j_rows`."""
     for column in range(start, stop):
         at = (column - start) * LANES
-        prefetch(values, at + _AHEAD, LANES)
+        prefetch(values, at + _AHEAD, 1)
         x = load(values, at, j_rows, LANES)
         j_rows = fma(d[column], x, j_rows)
         J[column] += total(times(x, d_rows))
         if with_k:
-            at_k = shift(strips, ends[2 * column] * STRIP)
-            at_l = shift(strips, ends[2 * column + 1] * STRIP)
+            at_k = shift(strips, ends[2 * column] * _STRIP)
+            at_l = shift(strips, ends[2 * column + 1] * _STRIP)
             _add(at_k, _KI, x, at_l, _DJ)
             _add(at_k, _KJ, x, at_l, _DI)
             _add(at_l, _KI, x, at_k, _DJ)
             _add(at_l, _KJ, x, at_k, _DI)
     return j_rows
+
+
+@operation(lambda strips: types.void)
+def _transpose(e: Emitter, kind: Any, strips: Any) -> None:
+    """Transpose the `LANES` vectors that lie `_STRIP` apart, by swapping ever smaller corners."""
+    pointer, lanes = Vector(types.float64, LANES).llvm.as_pointer(), range(LANES)
+    places = [
+        e.builder.bitcast(e.builder.gep(strips[1], [I64(i * _STRIP)]), pointer) for i in lanes
+    ]
+    rows = [e.builder.load(place, align=8) for place in places]
+    for half in (1 << bit for bit in reversed(range(LANES.bit_length() - 1))):
+        left = [LANES + j - half if j & half else j for j in lanes]
+        right = [j + half for j in left]
+        rows = [e.pick(rows[i & ~half], right if i & half else left, rows[i | half]) for i in lanes]
+    for place, row in zip(places, rows, strict=True):
+        e.builder.store(row, place, align=8)
+
+
+@inlined
+def _open_strips(strips: Any, ends: Any, D: Any, n: int) -> None:
+    """Copy in the rows of `D` that a panel's functions name, and clear the sums."""
+    nothing = zeros(strips, LANES)
+    for k in range(0, n, LANES):
+        for side in range(2):
+            square = shift(strips, k * _STRIP + side * LANES)
+            for lane in range(LANES):
+                row = load(D, ends[2 * lane + side] * n + k, nothing, n - k)
+                store(square, lane * _STRIP + _DI, row, LANES)
+                store(square, lane * _STRIP + _KI, nothing, LANES)
+            _transpose(shift(square, _DI))
+
+
+@inlined
+def _close_strips(strips: Any, ends: Any, K: Any, n: int) -> None:
+    """Add the sums to the rows of `K` that a panel's functions name."""
+    like = zeros(strips, LANES)
+    for k in range(0, n, LANES):
+        for side in range(2):
+            square = shift(strips, k * _STRIP + side * LANES + _KI)
+            _transpose(square)
+            for lane in range(LANES):
+                at, sums = ends[2 * lane + side] * n + k, load(square, lane * _STRIP, like, LANES)
+                store(K, at, fma(1.0, sums, load(K, at, like, n - k)), n - k)
 
 
 @parallel
@@ -92,7 +143,7 @@ def contract(
 
     The other halves are the transposes, for K negated if `density`, (n, n), is antisymmetric; it
     must be that or symmetric. `packed[r]` is `density[i, j] + density[j, i]`. `scratch` is
-    (tasks, n STRIP). A task takes every `turns`-th panel, from `first_turn + task`.
+    (tasks, `scratch_size(n)`). A task takes every `turns`-th panel, from `first_turn + task`.
     """
     task, _ = fork(work)
     m, n = len(packed), len(density)
@@ -109,21 +160,10 @@ def contract(
             continue
         row = panel * LANES
         if with_k:
-            for lane in range(LANES):
-                i, j = ends[2 * (row + lane)] * n, ends[2 * (row + lane) + 1] * n
-                for k in range(n):
-                    strips[k * STRIP + _DI + lane] = D[i + k]
-                    strips[k * STRIP + _DJ + lane] = D[j + k]
-            for k in range(n):
-                store(strips, k * STRIP + _KI, nothing, LANES)
-                store(strips, k * STRIP + _KJ, nothing, LANES)
+            _open_strips(strips, shift(ends, 2 * row), D, n)
         d_rows = load(d, row, nothing, LANES)
         j_rows = _sweep(doubles, first, middle, ends, d, J, strips, d_rows, nothing, with_k)
         j_rows = _sweep(singles, middle, last, ends, d, J, strips, d_rows, j_rows, with_k)
         store(J, row, fma(1.0, j_rows, load(J, row, nothing, LANES)), LANES)
         if with_k:
-            for lane in range(LANES):
-                i, j = ends[2 * (row + lane)] * n, ends[2 * (row + lane) + 1] * n
-                for k in range(n):
-                    K[i + k] += strips[k * STRIP + _KI + lane]
-                    K[j + k] += strips[k * STRIP + _KJ + lane]
+            _close_strips(strips, shift(ends, 2 * row), K, n)
