@@ -79,7 +79,10 @@ class Losses:
     def _exchange_below(self, level: float) -> NDArray[np.float64]:
         """Bras within a factor of two are given the kets that the smallest of them loses."""
         bounds, lost = self._bounds, np.zeros_like(self._bounds)
-        classes = np.maximum(np.frexp(bounds)[1], np.frexp(bounds.max())[1] - _CLASSES)
+        lowest = np.frexp(bounds.max())[1] - _CLASSES
+        # A class costs two matrix products, so the many bras that lose every ket share one.
+        loses_all = bounds * bounds.max() <= level
+        classes = np.where(loses_all, lowest - 1, np.maximum(np.frexp(bounds)[1], lowest))
         for power in np.unique(classes[bounds > 0]):
             members = (classes == power) & (bounds > 0)
             kets = bounds * (bounds[members].min() * bounds <= level)
