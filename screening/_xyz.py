@@ -14,17 +14,18 @@ from sparsekit.files._text import decode, excerpt, open_text, parse_real
 Atom: TypeAlias = tuple[str, tuple[float, float, float]]
 
 # An element, perhaps with a label or marked as a ghost, or an atomic number.
-_ELEMENT = re.compile(r"[A-Za-z][\w@:*-]*|\d{1,3}", re.ASCII)
-_COLUMNS = re.compile(r"\bProperties=\"?(\S+)", re.IGNORECASE)
-_PERIODIC = re.compile(r"\bLattice=", re.IGNORECASE)
-_OPEN_BOUNDARIES = re.compile(r'\bpbc="F F F"', re.IGNORECASE)
+_ELEMENT = re.compile(r"[A-Za-z][\w@:*-]*|0?\d\d?|10\d|11[0-8]", re.ASCII)
+_COLUMNS = re.compile(r'\bProperties\s*=\s*"?(\S+)', re.IGNORECASE)
+_PERIODIC = re.compile(r"""\bLattice(=|\s*=\s*["'[{])""", re.IGNORECASE)
+_OPEN_BOUNDARIES = re.compile(r"\bpbc\s*=(\W+F(alse)?\b){3}", re.IGNORECASE)
+_INTEGER = re.compile(r"-?\d+")
+_NUCLEAR_CHARGE = re.compile(r"[1-9]\d*\.0*")
 
 
 def read_xyz(path: str | os.PathLike[str], frame: int | None = None) -> list[Atom]:
     """Return the atoms of an XYZ file, for ``pyscf.gto.M(atom=...)``.
 
-    The coordinates are as written, by convention in ångström. A file that is cut short, or that
-    has more atoms than it declares, raises `FileFormatError`.
+    The coordinates are as written, by convention in ångström.
 
     Parameters
     ----------
@@ -33,6 +34,17 @@ def read_xyz(path: str | os.PathLike[str], frame: int | None = None) -> list[Ato
         are ignored. The file may be compressed.
     frame : int, optional
         Which geometry of a trajectory, counting from 0; -1 is the last.
+
+    Returns
+    -------
+    list of (str, (float, float, float))
+        Each atom's element, as written, and its position.
+
+    Raises
+    ------
+    FileFormatError
+        If the file is cut short, has more atoms than it declares, describes a crystal, leaves
+        doubt about its columns, or holds several geometries and `frame` is not given.
 
     Examples
     --------
@@ -57,24 +69,46 @@ def read_xyz(path: str | os.PathLike[str], frame: int | None = None) -> list[Ato
 def _frames(lines: list[str]) -> list[list[Atom]]:
     frames: list[list[Atom]] = []
     numbered = enumerate(lines, 1)
-    filled = ((number, line) for number, line in numbered if line.split("#")[0].strip())
+    filled = ((number, line) for number, line in numbered if _words(line))
     for number, line in filled:
-        word = line.split("#")[0].strip()
+        word = " ".join(_words(line))
         if not word.isdecimal() or not int(word):
             after = f", or nothing after the {len(frames[-1])} declared" if frames else ""
             raise ValueError(
                 f"line {number} holds {excerpt(line)}; expected the number of atoms{after}"
             )
-        _check_title(*next(numbered, (number + 1, "")))
-        frames.append([_atom(*entry) for _, entry in zip(range(int(word)), filled, strict=False)])
-        if len(frames[-1]) < int(word):
+        title = next(numbered, (0, ""))[1]
+        _check_title(number + 1, title)
+        rows = [row for _, row in zip(range(int(word)), filled, strict=False)]
+        frames.append([_atom(*row) for row in rows])
+        if len(rows) < int(word):
             raise ValueError(
-                f"line {number} declares {word} atoms, but {len(frames[-1])} follow the title on "
+                f"line {number} declares {word} atoms, but {len(rows)} follow the title on "
                 f"line {number + 1}; check that the file is whole and has a title line"
+            )
+        if not _COLUMNS.search(title) and _has_column_before_x([_words(row) for _, row in rows]):
+            raise ValueError(
+                f"line {rows[0][0]} holds {excerpt(rows[0][1])}, and every atom seems to have a "
+                "number in front of its coordinates; delete that column, or those after z"
             )
     if not frames:
         raise ValueError("is empty; expected the number of atoms, a title, and the atoms")
     return frames
+
+
+def _words(line: str) -> list[str]:
+    return line.partition("#")[0].split()
+
+
+def _has_column_before_x(rows: list[list[str]]) -> bool:
+    """Whether an index, Gaussian's freezing flag or GAMESS's nuclear charge would pass for x."""
+    if not all(len(row) > 4 for row in rows) or not any("." in row[4] for row in rows):
+        return False
+    if all(_INTEGER.fullmatch(row[1]) for row in rows):
+        return True
+    charges = {(row[0], row[1]) for row in rows}
+    follows_element = len(charges) == len({row[0] for row in rows})
+    return follows_element and all(_NUCLEAR_CHARGE.fullmatch(word) for _, word in charges)
 
 
 def _check_title(number: int, title: str) -> None:
@@ -93,14 +127,12 @@ def _check_title(number: int, title: str) -> None:
 
 
 def _atom(number: int, line: str) -> Atom:
-    element, *words = line.split("#")[0].split()
+    element, *words = _words(line)
     try:
         x, y, z = map(parse_real, words[:3])
     except ValueError:
         x = y = z = math.nan
-    # With an index in front, "1 8 0.0 0.0 0.1" would pass for hydrogen at x = 8.
-    is_shifted = element.isdecimal() and len(words) > 3 and words[0].isdecimal() and "." in words[1]
-    if is_shifted or not _ELEMENT.fullmatch(element) or not math.isfinite(x + y + z):
+    if not _ELEMENT.fullmatch(element) or not math.isfinite(x + y + z):
         raise ValueError(
             f"line {number} holds {excerpt(line)}; expected an element and three coordinates, "
             "with decimal points and separated by spaces"

@@ -136,6 +136,8 @@ def test_other_files_are_refused(saved, tmp_path):
         f"\n{XYZ}\n\n".replace("0.586", "5.86D-01  -0.4  # a charge").encode(),
         XYZ.replace("-", "\N{MINUS SIGN}").encode(),
         XYZ.replace("water", 'Properties=species:S:1:pos:R:3 pbc="F F F"').encode(),
+        XYZ.replace("water", 'Lattice="5 0 0 0 5 0 0 0 5" pbc=[F, F, F]').encode(),
+        b"3\ncharges\nO 0.0 0.0 0.0 -0.8\nH 0.0 0.757 0.586 0.4\nH 0.0 -0.757 0.586 0.4\n",
     ],
 )
 def test_xyz_files_as_people_save_them(tmp_path, content):
@@ -153,7 +155,11 @@ def test_xyz_files_as_people_save_them(tmp_path, content):
         ("0.757", "0,757", "line 4 .* decimal points"),
         ("0.757", "nan", "line 4"),
         ("O 0 0 0", "O 0 0", "line 3"),
-        ("O 0 0 0", "1 8 0.0 0.0 0.0", "line 3"),
+        ("O 0", "119 0", "line 3"),
+        (XYZ, XYZ.replace("O ", "1 8 ").replace("H ", "2 1 "), "line 3 .* number in front"),
+        (XYZ, XYZ.replace("O ", "O 0 ").replace("H ", "H -1 "), "line 3 .* number in front"),
+        (XYZ, XYZ.replace("O ", "O 8.0 ").replace("H ", "H 1.0 "), "line 3 .* number in front"),
+        ("water", "Lattice = [[5, 0, 0], [0, 5, 0], [0, 0, 5]] pbc=[F, F, T]", "periodic lattice"),
         ("water", 'Lattice="5 0 0 0 5 0 0 0 5"', "periodic lattice"),
         ("water", "Properties=species:S:1:forces:R:3:pos:R:3", "position first"),
         (XYZ, XYZ * 2, "2 geometries; choose one with frame="),
