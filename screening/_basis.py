@@ -22,6 +22,8 @@ _PTR_EXPCUTOFF, _PTR_RANGE_OMEGA, _PTR_ENV_START = 0, 8, 20
 
 # PySCF refuses more, and libcint would abort the process soon after.
 _HIGHEST_ANGULAR: Final = 12
+# A quartet takes 2 l + 1 Rys roots, and libcint has no more than 24 for the short-range operator.
+_HIGHEST_SHORT_RANGE: Final = 11
 # libcint's optimiser tabulates pairs of so many primitives, and Cartesian indices up to i shells.
 _TABULATED_PRIMITIVES, _TABULATED_ANGULAR = 2048, 6
 # Normalised coefficients and converted coordinates differ by an ulp or two between platforms.
@@ -35,7 +37,7 @@ def is_molecule(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Shells and an operator. Charges, core potentials and the order of PySCF's tables are gone."""
+    """Shells and an operator. It ignores charges, core potentials and the order of `_env`."""
 
     centres: NDArray[np.float64]
     """(shells, 3), in bohr."""
@@ -56,10 +58,11 @@ class Basis:
         bas, env = np.asarray(mol._bas), np.asarray(mol._env, np.float64)
         kinds = bas[:, _ANG_OF : _NCTR_OF + 1].astype(np.int32)
         angular, primitives, contractions = kinds.T
-        if angular.max() > _HIGHEST_ANGULAR:
+        highest = _HIGHEST_SHORT_RANGE if float(omega) < 0 else _HIGHEST_ANGULAR
+        if angular.max() > highest:
             raise ValueError(
-                f"mol has a shell of angular momentum {angular.max()}; libcint evaluates up to "
-                f"{_HIGHEST_ANGULAR}"
+                f"mol has a shell of angular momentum {angular.max()}; libcint evaluates this "
+                f"operator up to {highest}"
             )
         centres = env[np.asarray(mol._atm)[bas[:, _ATOM_OF], _PTR_COORD, None] + np.arange(3)]
         exponents = env[_ranges(bas[:, _PTR_EXP], primitives)]
@@ -127,7 +130,7 @@ class Basis:
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def _tables(self, exponent_cutoff: float) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """`atm`, `bas` and `env`, with an atom for each shell."""
+        """`atm`, `bas` and `env`, with an atom for each shell. A cutoff of 0 is libcint's own."""
         count, (_, primitives, contractions) = len(self.kinds), self.kinds.T
         parts = np.zeros(_PTR_ENV_START), self.centres.ravel(), self.exponents, self.coefficients
         env, starts = np.concatenate(parts), np.cumsum([len(part) for part in parts])

@@ -148,6 +148,10 @@ def test_a_plan_is_a_snapshot(rng):
     assert not store.matches(mol)
 
 
+def one_shell(angular):
+    return molecule("one function", basis=[[angular, [1.0, 1.0]]])
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -163,6 +167,7 @@ def test_a_plan_is_a_snapshot(rng):
         (lambda: screening.plan(np.eye(2), shell_sizes=[1, 0]), ValueError, "positive integer"),
         (lambda: screening.plan(np.eye(2), omega=0.3), ValueError, "omega is given"),
         (lambda: screening.plan(molecule(), omega=np.inf), ValueError, "omega is inf"),
+        (lambda: screening.plan(one_shell(12), omega=-0.3), ValueError, "momentum 12.* up to 11"),
         (lambda: screening.plan(molecule(), shell_sizes=[1]), ValueError, "has its own"),
         (lambda: screening.plan(type(molecule())()), ValueError, r"mol.build\(\)"),
         (lambda: screening.plan(np.eye(2)).build(), ValueError, "from a molecule"),
