@@ -46,6 +46,48 @@ def test_only_what_fits_is_loaded(rng, tmp_path, saved_share, share):
     np.testing.assert_allclose(loaded.get_jk(dm), exact_jk(integrals(), dm), atol=5e-9, rtol=0)
 
 
+def as_specified(file, starts, eri):
+    """`doubles` and `singles` by the five rules of docs/screening.md, from exact integrals."""
+    (threshold, level, ceiling, *_), Q = file["settings"], file["bounds"][...]
+    pairs = [(i, j) for i in range(len(Q)) for j in range(i + 1) if Q[i, j] * Q.max() > threshold]
+    rows = [
+        (p, Q[i, j], 0.5 if i == j else 1, a, b)
+        for p, (i, j) in enumerate(sorted(pairs, key=lambda pair: -Q[pair]))
+        for b in range(starts[j], starts[j + 1])
+        for a in range(starts[i], starts[i + 1])
+    ]
+    p, bound, share, a, b = map(np.array, zip(*rows, strict=True))
+    sizes = np.outer(bound, bound) * (p[:, None] >= p)
+    held = (level < sizes) & (sizes <= ceiling)
+    shares = np.outer(share, share) * np.where(p[:, None] == p, 0.5, 1)
+    values = np.pad(held * shares * eri[a, b][:, a, b], ((0, 7), (0, 0)))
+    is_large = held.any(1)[:, None] & (sizes > max(level, 2**24 * threshold))
+    doubles, singles = [], []
+    for top in range(0, len(rows), 8):
+        columns = np.flatnonzero(held[top : top + 8].any(0))
+        last_large = np.flatnonzero(is_large[top : top + 8].any(0)).max(initial=-1)
+        for column in range(columns[0], columns[-1] + 1) if len(columns) else ():
+            (doubles if column <= last_large else singles).extend(values[top : top + 8, column])
+    return doubles, singles
+
+
+@pytest.mark.parametrize(
+    ("kind", "threshold", "share"),
+    [("chain", 1e-10, 2), ("chain", 1e-10, 0.1), ("chain", 1e-10, 0.8), ("cartesian", 0, 0.5)],
+)
+def test_a_file_is_as_the_manual_specifies(tmp_path, kind, threshold, share):
+    mol = molecule(kind)
+    plan = screening.plan(mol, threshold)
+    plan.build(budget_for(plan, share)).save(tmp_path / "store.h5")
+    with h5py.File(tmp_path / "store.h5") as file:
+        assert dict(file.attrs) == {"format": "sparsekit-screened-integrals", "version": 1}
+        assert file["settings"][3:].tolist() == [0, mol.cart]
+        assert file["basis/kinds"][...].tolist() == mol._bas[:, 1:4].tolist()
+        doubles, singles = as_specified(file, mol.ao_loc, integrals(kind))
+        np.testing.assert_allclose(file["doubles"], doubles, rtol=1e-12, atol=1e-14)
+        np.testing.assert_allclose(file["singles"], singles, rtol=1e-7, atol=1e-14)
+
+
 def test_version_1_is_still_read(rng):
     mol = molecule(atom="Li 0 0 0; H 0 0 1.6; He 0 1 6", basis="sto-3g")
     store = screening.load(Path(__file__).parent / "versions" / "store-1.h5", mol)
