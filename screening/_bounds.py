@@ -33,6 +33,18 @@ def schwarz_bounds(
     shell_sizes : array_like of int, optional
         For an array: the number of functions in each shell. By default each function is a shell.
 
+    Returns
+    -------
+    ndarray
+        `Q`, of shape (shells, shells).
+
+    Raises
+    ------
+    ValueError
+        If an array is not square, symmetric and non-negative, or an option does not apply to it.
+    NotImplementedError
+        For a periodic cell.
+
     Examples
     --------
     >>> from sparsekit import screening

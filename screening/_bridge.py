@@ -51,11 +51,18 @@ def accelerate(
     progress : bool, optional
         Whether a bar shows the build. By default a terminal gets one, unless ``mf.verbose`` is 0.
 
+    Returns
+    -------
+    pyscf.scf.hf.SCF
+        An object of a subclass of ``type(mf)``. `mf` itself is left as it was.
+
     Raises
     ------
     NotImplementedError
         For periodic cells, density fitting, spinor methods, and integrals or a ``get_jk`` of the
         caller's own.
+    ValueError
+        If one of `stores` belongs to another molecule, or has a looser threshold.
 
     Examples
     --------
@@ -69,7 +76,7 @@ def accelerate(
     cache = Cache(non_negative("threshold", threshold), budget_in_bytes(max_memory), progress)
     if isinstance(stores, Mapping):
         stores = stores.values()
-    for store in [stores] if isinstance(stores, Store) else stores:
+    for store in stores if isinstance(stores, Iterable) else [stores]:
         cache.adopt(store, mf.mol)
     return _screened(mf, cache)
 

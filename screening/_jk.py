@@ -27,19 +27,23 @@ _SMALL_DENSITY: Final = 1e-4
 _PRIMITIVE_MARGIN: Final = 5e-8
 # Quartets for a thread between two returns to Python, which shows progress and sees Ctrl-C.
 _QUARTETS_A_STEP: Final = 1 << 17
+# A turn's sums are cleared and added up, which must cost little beside the turn's own work: so many
+# recomputed quartets, or so many stored values for each sum.
 _QUARTETS_A_TURN: Final = 1 << 14
+_VALUES_A_SUM: Final = 64
 _MOST_TURNS: Final = 256
 # Matrices that NumPy holds for each density while it is split, packed and put together again.
 _TEMPORARIES: Final = 8
-# The threads' work space gets a quarter of a budget, or this: no one wants to idle cores for less.
+# The threads' work space gets a quarter of a budget, but at least this: no core idles to save it.
 _ALWAYS_AFFORDED: Final = 16e6
 
 
 class Engine:
     """The kernels' tables and work space for one basis and threshold.
 
-    Each turn of a contraction has its own sums, which are added in order. The number of turns
-    depends on the problem alone, so the result does not depend on the number of threads.
+    A contraction is cut into turns, of which `_slots` run at once. Each turn has its own sums,
+    which are added in order. The number of turns depends on the problem alone, so the result does
+    not depend on the number of threads.
     """
 
     def __init__(self, basis: Basis, pairs: Pairs, budget: float) -> None:
@@ -52,6 +56,7 @@ class Engine:
 
     def workspace(self, *, recomputes: bool) -> int:
         """A bound on the bytes needed beside the integrals and the caller's densities, J and K."""
+        # Those of `Pairs`, of the layouts tried while fitting the budget, and of the bounds.
         tables = 96 * len(self.pairs) + 64 * self._rows + 32 * len(self.basis.kinds) ** 2
         scratch = self.basis.optimizer_nbytes + self._slots * self._scratch_nbytes
         return tables + scratch + (self.batch if recomputes else 2) * self._density_nbytes
@@ -80,7 +85,7 @@ class Engine:
         totals = np.zeros((len(parts), self._rows + n * n))
         if layout.nbytes:
             values = len(panels.doubles) + len(panels.singles)
-            turns = _turns(values // (64 * totals.shape[1]))
+            turns = _turns(values // (_VALUES_A_SUM * totals.shape[1]))
             strips = cache_aligned((self._slots, staircase.scratch_size(n)), np.float64)
             for total, part, products in zip(totals, parts, packed, strict=True):
                 arguments = panels, functions, part, products, strips, with_k
@@ -89,12 +94,11 @@ class Engine:
             evaluator = self._evaluator()
             largest = block_sizes(np.maximum, parts, self.basis.starts)
             cutoff = self.pairs.threshold * DENSITY_MARGIN * min(largest.max() / _SMALL_DENSITY, 1)
-            self._take_turns(
-                *(integrals.contract, totals, _turns(missing // _QUARTETS_A_TURN)),
-                *(evaluator.library, evaluator.scratch, self.pairs.table, layout.band, self.cuts),
-                *(functions, parts, packed, largest, cutoff),
-                *(with_j, with_k),
-            )
+            libcint = evaluator.library, evaluator.scratch
+            quartets = self.pairs.table, layout.band, self.cuts
+            densities = functions, parts, packed, largest, cutoff, with_j, with_k
+            turns = _turns(missing // _QUARTETS_A_TURN)
+            self._take_turns(integrals.contract, totals, turns, *libcint, *quartets, *densities)
         return self.pairs.unpack(totals[:, : self._rows]), totals[:, self._rows :].reshape(-1, n, n)
 
     def _take_turns(

@@ -54,6 +54,18 @@ def plan(
     shell_sizes : array_like of int, optional
         For `Q`: the number of functions in each shell, by default 1.
 
+    Returns
+    -------
+    Plan
+        The counts and bytes, for which only the bounds have been evaluated.
+
+    Raises
+    ------
+    ValueError
+        If `Q` is not square, symmetric and non-negative, or an option does not fit `source`.
+    NotImplementedError
+        For a periodic cell.
+
     Examples
     --------
     >>> from sparsekit import screening
@@ -193,6 +205,11 @@ class Plan:
             memory that is available. Integrals that do not fit are recomputed in each call.
         progress : bool, optional
             Whether to show a progress bar. By default a terminal gets one after a second.
+
+        Raises
+        ------
+        ValueError
+            If the plan was made from an array of bounds, and so knows no molecule.
         """
         budget = budget_in_bytes(max_memory)
         if self._basis is None:

@@ -1,7 +1,7 @@
 """`screened_spmm`: a dense product that reads only the entries whose bounds are significant."""
 
 import sys
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
@@ -15,6 +15,9 @@ from sparsekit.kernels.cpu import screened
 from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES
 from sparsekit.screening._arguments import bounds_array, count, non_negative, running_total
 from sparsekit.screening._staircase import Kept
+
+# NumPy gathers one entry by its two indices in the time that it copies so many in order.
+_GATHER_COST: Final = 32
 
 
 @eager
@@ -145,7 +148,9 @@ class _Tiles:
         values = np.empty((self._indptr[-1], size, size), A.dtype.newbyteorder("="))
         for at in np.flatnonzero(np.diff(self._indptr)):
             tiles = values[self._indptr[at] : self._indptr[at + 1]]
-            strip = A[self._rows[at]].take(self.columns[: len(tiles) * size], axis=1)
+            rows, columns = self._rows[at], self.columns[: len(tiles) * size]
+            is_wide = _GATHER_COST * len(columns) > A.shape[1]
+            strip = A[rows].take(columns, axis=1) if is_wide else A[rows[:, None], columns]
             cuts, shortest = self._cuts[at, :, None], self._cuts[at, -1]
             strip[:, shortest:][np.arange(shortest, strip.shape[1]) >= cuts] = 0
             tiles[...] = strip.reshape(size, -1, size).swapaxes(0, 1)

@@ -19,7 +19,8 @@ SINGLE_ROUNDING: Final = 2.0**-24
 
 # Beneath this, float32's rounding is absolute, and no longer relative.
 _SMALLEST_SINGLE: Final = float(np.finfo(np.float32).smallest_subnormal)
-# At a tight threshold float32 starts lower, among integrals that a density screens away.
+# A partial store grows from the largest integrals in float32, but from no lower than this: at a
+# tight threshold, those are so small that a density would screen them away.
 _LOWEST_PIVOT: Final = 1e-3
 
 

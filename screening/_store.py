@@ -103,6 +103,11 @@ class Store:
             errors in that symmetry be ignored, so a wrong hint does no harm.
         with_j, with_k : bool
             A matrix that is not wanted comes back as None.
+
+        Returns
+        -------
+        J, K : ndarray or None
+            In the shape of `dm`, and in float64 or complex128.
         """
         dm = density_stack("dm", dm, self.nao)
         if hermi not in (0, 1, 2):
@@ -145,7 +150,16 @@ class Store:
         dtype : dtype, optional
             float64, the default, or float32, which a device without float64 must be given.
         blocksize : int
-            The side of the dense blocks.
+            The side of the dense blocks, a multiple of 8.
+
+        Raises
+        ------
+        ValueError
+            If the store is not complete.
+        TypeError
+            If the device does not hold `dtype`.
+        MemoryError
+            If the Operator, which is outside the store's budget, would not fit.
         """
         if not self.is_complete:
             raise ValueError(
@@ -157,7 +171,12 @@ class Store:
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the store and its molecule's basis to an HDF5 file, which `load` reads.
 
-        The file appears all at once. An existing one is replaced only with `overwrite`.
+        Parameters
+        ----------
+        path : str or path
+            The file, which appears all at once.
+        overwrite : bool
+            Whether to replace an existing file. Otherwise one raises `FileExistsError`.
         """
         band = self._layout.level, self._layout.ceiling
         header = _hdf5.Header(self._engine.basis, self._bounds, self.threshold, *band)
@@ -213,6 +232,18 @@ def load(
         As for `Plan.build`. Only the integrals that fit are read.
     omega : float, optional
         The operator that the file must hold, by default the molecule's own.
+
+    Returns
+    -------
+    Store
+        With the threshold that it was saved with.
+
+    Raises
+    ------
+    ValueError
+        If the file holds the integrals of another geometry, basis or operator.
+    FileFormatError
+        If it is damaged, of a later version, or no store at all.
 
     Examples
     --------

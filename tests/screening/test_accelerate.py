@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pathlib
 import pickle
 import weakref
 
@@ -130,6 +131,14 @@ def test_a_scanner_follows_the_geometry_and_leaves_its_source_right():
     assert_screened(mf, first)
     other = water(basis="3-21g")
     assert scanner(other) == pytest.approx(energy(scf.RHF(other)), abs=1e-9)
+
+
+def test_a_scan_keeps_no_store_but_the_last():
+    scanner, stores = fast().as_scanner(), weakref.WeakSet()
+    for length in 0.9, 1.0, 1.1:
+        scanner(f"O; H 1 {length}; H 1 0.95 2 105")
+        stores.add(scanner.stores[0])
+    assert len(stores) == 1
 
 
 def test_a_gradient_scanner_follows_the_geometry():
@@ -334,6 +343,8 @@ def test_built_stores_are_used_if_they_fit_the_molecule():
         fast(water(atom=BENT), stores=[store])
     with pytest.raises(ValueError, match="looser than 1e-12"):
         fast(threshold=1e-12, stores=store)
+    with pytest.raises(TypeError, match="expected Store objects"):
+        fast(stores=pathlib.Path("water.h5"))
 
 
 def periodic():
