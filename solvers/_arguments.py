@@ -1,4 +1,4 @@
-"""Checks on a solve's vectors and numbers, shared by `solve` and the SciPy-style functions."""
+"""What a caller hands to a solver or a preconditioner: checked, and put into the form it uses."""
 
 import numbers
 from collections.abc import Callable
@@ -6,14 +6,56 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._dense import as_array, like
-from sparsekit._extras import is_tensor
+from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import native_array
+from sparsekit._operator import Operator, host_matrix
+from sparsekit._products import as_operator_if_needed
 from sparsekit.kernels.interface import Backend
+from sparsekit.solvers._host_systems import DenseSystem, MatrixFreeSystem
 from sparsekit.solvers._rows import Rows, cast, dtype_of, is_on_host, zeros_like
+from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._system import System, check_finite
+
+
+def as_system(name: str, A: Any) -> System:
+    """Wrap a sparse or dense matrix, an Operator, or anything with `shape` and `matvec`."""
+    if isinstance(A, System):
+        return A
+    A = as_operator_if_needed(A)
+    if isinstance(A, Operator):
+        A = A._snapshot()
+        return SparseSystem(name, A.to_scipy(), A)
+    if scipy.sparse.issparse(A) or (is_tensor(A) and A.layout != require("torch").strided):
+        return SparseSystem(name, host_matrix(A))
+    if hasattr(A, "matvec") and hasattr(A, "shape"):
+        return MatrixFreeSystem(name, A)
+    if isinstance(A, np.ndarray | list) or is_tensor(A):
+        return DenseSystem(name, as_array(name, A))
+    raise TypeError(
+        f"{name} is a {type(A).__name__}; expected a sparse or dense matrix, an Operator, or a "
+        "scipy.sparse.linalg.LinearOperator, which can wrap a function"
+    )
+
+
+def as_preconditioner(name: str, M: Any, A: System) -> System:
+    """Wrap a caller's preconditioner for `A`."""
+    shape, n = tuple(np.shape(M)), len(A.rows)
+    if shape and shape != (n, n):
+        whose = "A" if n == A.n else "this rank's block of A"
+        hint = ". For a diagonal, use scipy.sparse.diags_array" if shape == (n,) else ""
+        raise ValueError(f"{name} has shape {shape}; expected that of {whose}, {(n, n)}{hint}")
+    return as_system(name, M)
+
+
+def device_for(A: Any, device: object = None) -> object:
+    """Where to iterate: on the `device` that is given, or an Operator's own, or else the CPU."""
+    if device is not None:
+        return device
+    return A.device if isinstance(A, Operator) else "cpu"
 
 
 def bring(name: str, value: Any, A: System, backend: Backend) -> Rows:

@@ -1,10 +1,13 @@
-"""What to tell the caller about a right-hand side: the cause of a failure, where that is known."""
+"""What to tell the caller: the result of a solve, with the cause of a failure if it is known."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from sparsekit.kernels import get_backend
 from sparsekit.solvers._refinement import Column, Refinement
-from sparsekit.solvers._result import Attempt
+from sparsekit.solvers._result import Attempt, SolveResult
 from sparsekit.solvers._rows import dtype_of
 from sparsekit.solvers._status import Status
 
@@ -12,7 +15,27 @@ _FOR_HERMITIAN = "cg", "minres"
 _STUCK = Status.STAGNATED, Status.BREAKDOWN, Status.INDEFINITE
 
 
-def advice(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> str:
+def report(work: Refinement, x: Any, attempts: Sequence[Attempt], single: bool) -> SolveResult:
+    """The result of a finished solve. A `single` vector gets plain numbers, and columns arrays."""
+    statuses = [column.status for column in work.columns]
+    steps = [column.iterations for column in work.columns]
+    residuals = [column.residual / (column.b_norm or 1) for column in work.columns]
+    histories = [np.array(column.history) / (column.b_norm or 1) for column in work.columns]
+    last = next((attempt for attempt in reversed(attempts) if attempt.iterations), attempts[-1])
+    return SolveResult(
+        x=x,
+        status=statuses[0] if single else np.array(statuses, object),
+        iterations=steps[0] if single else np.array(steps, int),
+        residual=residuals[0] if single else np.array(residuals),
+        history=histories[0] if single else histories,
+        attempts=tuple(attempts),
+        method=last.method,
+        preconditioner=last.preconditioner,
+        _advice=tuple(_advice(column, work, attempts) for column in work.columns),
+    )
+
+
+def _advice(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> str:
     """The next step for one column of a finished solve."""
     if column.status is Status.CONVERGED and column.lopsided:
         return (

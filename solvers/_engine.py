@@ -13,6 +13,7 @@ import numpy as np
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.interface import Backend
+from sparsekit.solvers._arguments import as_preconditioner
 from sparsekit.solvers._bicgstab import BiCGSTAB
 from sparsekit.solvers._cg import CG
 from sparsekit.solvers._chebyshev import ChebyshevIteration
@@ -27,7 +28,7 @@ from sparsekit.solvers._spectrum import estimate_spectrum
 from sparsekit.solvers._status import Status
 from sparsekit.solvers._strategy import Stage, Strategy
 from sparsekit.solvers._survey import Survey
-from sparsekit.solvers._system import System, as_preconditioner
+from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners import BY_NAME, Preconditioner
 from sparsekit.solvers.preconditioners._polynomial import SAFETY
 from sparsekit.solvers.preconditioners._superlu import CompleteLU
@@ -56,11 +57,11 @@ class Engine:
         if method not in METHODS:
             raise ValueError(f"method is {method!r}; expected one of {_listed(METHODS)}")
         self.system, self.backend, self.survey = system, backend, self.survey_type(system, budget)
-        self._method, self._restart = method, restart
+        self.method, self.restart = method, restart
         self.given: Preconditioner | System | None = None
-        self._preconditioner = self._take_preconditioner(preconditioner)
+        self.preconditioner = self._take_preconditioner(preconditioner)
         if method == "direct":
-            if self._preconditioner not in ("auto", None):
+            if self.preconditioner not in ("auto", None):
                 raise ValueError("method 'direct' takes no preconditioner; leave that unset")
             CompleteLU._check_device(backend)
         self._built: dict[Any, Preconditioner] = {}
@@ -71,7 +72,7 @@ class Engine:
     @property
     def chooses(self) -> bool:
         """Whether the method or the preconditioner is left to it."""
-        return "auto" in (self._method, self._preconditioner)
+        return "auto" in (self.method, self.preconditioner)
 
     @property
     def _lock(self) -> threading.Lock:
@@ -95,7 +96,7 @@ class Engine:
             elif same_pattern and key[0] != "direct":
                 with suppress(ValueError):  # It no longer suits; a solve that needs it will say so.
                     other._built[key] = built._for(system)
-        if (last := self._last_success) and self._method == "auto":
+        if (last := self._last_success) and self.method == "auto":
             lost_symmetry = last.method in ("cg", "minres") and not other.survey.hermitian
             # It was the earlier pattern that made the factors cheap.
             may_fill = last.method == "direct" and not (same_pattern or other._built)
@@ -122,7 +123,7 @@ class Engine:
         first = self._last_success
         if first:
             yield first
-        for stage in strategy.stages(self._method, self._preconditioner, self._keeps_symmetry):
+        for stage in strategy.stages(self.method, self.preconditioner, self._keeps_symmetry):
             if not first or (stage, stage.horizon) != (first, first.horizon):
                 yield stage
 
@@ -136,7 +137,7 @@ class Engine:
             with self._lock:
                 setup = self._setup(stage, backend, backend.working_dtype(dtype_of(work.x)))
         except (ValueError, MemoryError) as error:
-            if self._preconditioner != "auto" or self._method in ("direct", "chebyshev"):
+            if self.preconditioner != "auto" or self.method in ("direct", "chebyshev"):
                 raise
             for column in columns:
                 column.status = Status.BREAKDOWN
@@ -159,7 +160,7 @@ class Engine:
             M, A = self._place(stage, backend, dtype), self.system.on(backend, dtype)
             methods: dict[str, Callable[..., Krylov]] = {
                 "cg": CG,
-                "gmres": partial(GMRES, restart=self._restart),
+                "gmres": partial(GMRES, restart=self.restart),
                 "bicgstab": BiCGSTAB,
                 "minres": MINRES,
                 # GMRES refines as the plain iteration does, and also mends a poor factorisation.
@@ -232,7 +233,7 @@ class Engine:
     def _keeps_symmetry(self) -> bool:
         if isinstance(self.given, System):
             return self.given.is_hermitian()
-        return BY_NAME.get(self._preconditioner or "", Preconditioner).keeps_symmetry
+        return BY_NAME.get(self.preconditioner or "", Preconditioner).keeps_symmetry
 
 
 def _preconditioner_of(stage: Stage) -> str | None:

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit._operator import Operator
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.interface import Array, Backend, Vectors
 from sparsekit.solvers import _arguments
 from sparsekit.solvers._krylov import Action
 from sparsekit.solvers._result import ConvergenceError
 from sparsekit.solvers._scaling import norm
-from sparsekit.solvers._system import System, as_system
+from sparsekit.solvers._system import System
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +94,8 @@ def power_iteration(
     >>> round(result.eigenvalue, 9), result.converged
     (3.0, True)
     """
-    backend = get_backend(device or (A.device if isinstance(A, Operator) else "cpu"))
-    system = as_system("A", A)
+    backend = get_backend(_arguments.device_for(A, device))
+    system = _arguments.as_system("A", A)
     if not system.n:
         raise ValueError("A has no rows, so it has no eigenvalue")
     if x0 is None:

@@ -13,7 +13,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.solvers._rows import Rows, cast, copy_of, dtype_of, to_host
+from sparsekit.solvers._rows import Rows, cast, copy_of, double_of, dtype_of, to_host
 from sparsekit.solvers._run import Course, Setup, run
 from sparsekit.solvers._scaling import largest
 from sparsekit.solvers._status import Status
@@ -206,7 +206,7 @@ class Refinement:
             return residuals
         if self.system.anywhere(x.any()):
             return self.system.residual(self.b[rows], x)
-        return cast(self.b[rows], np.promote_types(dtype_of(x), np.float64), copy=True)
+        return cast(self.b[rows], double_of(dtype_of(x)), copy=True)
 
     def _move(self, j: int, course: Course, candidate: Rows, residual: Rows) -> None:
         """Make `candidate` the iterate of column `j`, remembering an earlier one that is better."""

@@ -34,6 +34,11 @@ def dtype_of(rows: Rows) -> np.dtype[Any]:
     return dtype
 
 
+def double_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Double precision, complex if `dtype` is."""
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
 def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = False) -> Rows:
     """`rows` in C order and of type `dtype`: the same memory if it is so already, unless `copy`."""
     if is_on_host(rows):

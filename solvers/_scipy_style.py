@@ -16,19 +16,21 @@ from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit._dense import as_array
-from sparsekit._operator import Operator
 from sparsekit.kernels import get_backend
 from sparsekit.solvers import _arguments
+from sparsekit.solvers._arguments import as_preconditioner, as_system
 from sparsekit.solvers._bicgstab import BiCGSTAB
 from sparsekit.solvers._cg import CG
 from sparsekit.solvers._gmres import GMRES
 from sparsekit.solvers._krylov import Krylov
 from sparsekit.solvers._minres import MINRES
 from sparsekit.solvers._refinement import Refinement
+from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._run import Course, Setup, run
 from sparsekit.solvers._scaling import norm
+from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._status import Status
-from sparsekit.solvers._system import SparseSystem, System, as_preconditioner, as_system
+from sparsekit.solvers._system import System
 
 Answer: TypeAlias = tuple[NDArray[Any], int]
 Callback: TypeAlias = Callable[[Any], object] | None
@@ -187,11 +189,9 @@ class _Problem:
     def __init__(
         self, A: Any, b: Any, x0: Any, M: Any, rtol: float, atol: float, shift: float = 0.0
     ) -> None:
-        self.rtol, self.atol = (
-            _arguments.tolerance("rtol", rtol),
-            _arguments.tolerance("atol", atol),
-        )
-        self.backend = get_backend(A.device if isinstance(A, Operator) else "cpu")
+        self.rtol = _arguments.tolerance("rtol", rtol)
+        self.atol = _arguments.tolerance("atol", atol)
+        self.backend = get_backend(_arguments.device_for(A))
         self.A = _shifted(as_system("A", A), shift)
         if M is None and hasattr(A, "psolve"):
             M = LinearOperator(A.shape, A.psolve, dtype=self.A.dtype)
@@ -237,7 +237,7 @@ class _Problem:
             return True
         target = max(self.atol, self.rtol * b_norm)
         setup = self._setup(partial(GMRES, restart=restart), self._left_preconditioned(), None)
-        double = np.promote_types(self.b.dtype, np.float64)
+        double = double_of(self.b.dtype)
         r = self.A.residual(self.b, self.x) if self.x.any() else self.b.astype(double)
         size, futile, margin = norm(r[0]), 0, 1.0
         record, stalled = np.inf, 0

@@ -1,6 +1,5 @@
 """`solve` and `Solver`: the front door to the methods and preconditioners."""
 
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,21 +14,22 @@ from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit.kernels import get_backend
 from sparsekit.solvers import _arguments
-from sparsekit.solvers._diagnosis import advice
+from sparsekit.solvers._diagnosis import report
 from sparsekit.solvers._engine import Engine
 from sparsekit.solvers._light_rows import solve_light_rows
 from sparsekit.solvers._progress import progress_bar
 from sparsekit.solvers._refinement import Refinement
-from sparsekit.solvers._result import Attempt, ConvergenceError, SolveResult
+from sparsekit.solvers._result import ConvergenceError, SolveResult
 from sparsekit.solvers._source import Source
+from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._status import Status
-from sparsekit.solvers._system import SparseSystem, System, as_system
+from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners import Preconditioner
 
 _QUARTER_OF_MEMORY = psutil.virtual_memory().total / 4
 
 
-class _FixedSolver:
+class FixedSolver:
     """A `Solver` whose matrix never changes, and so need not remember its pattern."""
 
     _engine_type = Engine
@@ -50,20 +50,19 @@ class _FixedSolver:
         check: bool = True,
     ) -> None:
         self._rtol = None if rtol is None else _arguments.tolerance("rtol", rtol)
-        self._atol, self._check = _arguments.tolerance("atol", atol), check
+        self._atol, self._check = _arguments.tolerance("atol", atol), bool(check)
         budget = _QUARTER_OF_MEMORY
         if max_memory is not None:
             budget = 1e6 * _arguments.tolerance("max_memory", max_memory)
         self._source = Source(A)
         A = self._source.detached
-        if device is None:
-            device = A.device if isinstance(A, Operator) else "cpu"
-        backend, system = get_backend(device), as_system("A", A)
+        backend = get_backend(_arguments.device_for(A, device))
+        system = _arguments.as_system("A", A)
         steps = max(10 * system.n, 5000) if maxiter is None else maxiter
         self._maxiter = _arguments.count("maxiter", steps, 0)
         restart = _arguments.count("restart", restart, 1)
         self._engine = self._engine_type(system, backend, method, preconditioner, restart, budget)
-        self._choices = method, preconditioner, restart, max_memory
+        self._max_memory, self._given = max_memory, preconditioner
         self._remember(system)
 
     def _remember(self, system: System) -> None:
@@ -114,7 +113,7 @@ class _FixedSolver:
             from sparsekit.solvers._adjoint import with_gradients
 
             x = with_gradients(x, source.A, b, self._solve_adjoint)
-        result = _report(work, x, attempts, single=rhs.ndim == 1)
+        result = report(work, x, attempts, single=rhs.ndim == 1)
         excused = Status.CONVERGED if work.strict else Status.PRECISION_LIMIT
         if self._check and any(c.status not in (Status.CONVERGED, excused) for c in work.columns):
             raise self._failure(result)
@@ -130,23 +129,23 @@ class _FixedSolver:
         """The same kind of solve. A gradient has a scale of its own, so `atol` does not apply."""
         from sparsekit.solvers._adjoint import adjoint
 
-        method, M, restart, max_memory = self._choices
-        M = M.name if isinstance(M, Preconditioner) else M
+        engine = self._engine
+        M = self._given.name if isinstance(self._given, Preconditioner) else self._given
         return solve(
             adjoint_of_A,
             gradient,
-            method=method,
+            method=engine.method,
             preconditioner=M if isinstance(M, str | None) else adjoint(M),
             rtol=self._rtol or None,
             maxiter=self._maxiter,
-            restart=restart,
-            max_memory=max_memory,
-            device=self._engine.backend.name,
+            restart=engine.restart,
+            max_memory=self._max_memory,
+            device=engine.backend.name,
             check=self._check,
         )
 
 
-class Solver(_FixedSolver):
+class Solver(FixedSolver):
     """A solver that is set up once for a matrix, and then solves for any number of `b`.
 
     The arguments are those of `solve`. The first solve packs the matrix and builds the
@@ -167,7 +166,7 @@ class Solver(_FixedSolver):
     """
 
     def _remember(self, system: System) -> None:
-        self._pattern = _fingerprint(system)
+        self._pattern = system.fingerprint()
 
     @eager
     def update(self, A: Any, *, keep_preconditioner: bool = False) -> None:
@@ -190,13 +189,13 @@ class Solver(_FixedSolver):
         elif isinstance(earlier, SparseSystem) and _are_values(A):
             A = earlier.with_values(as_array("A", A))
         source = Source(A)
-        system = as_system("A", source.detached)
+        system = _arguments.as_system("A", source.detached)
         if system.n != earlier.n:
             raise ValueError(
                 f"A has shape {(system.n,) * 2}; expected {(earlier.n,) * 2}, as before. "
                 "Make a new Solver for another size"
             )
-        pattern = _fingerprint(system)
+        pattern = system.fingerprint()
         same_pattern = pattern == self._pattern
         if isinstance(system, SparseSystem) and same_pattern:
             system.reuse_packing(earlier)
@@ -282,7 +281,7 @@ def solve(
     >>> result.converged, result.residual < 1e-8, np.allclose(result.x, 1)
     (True, True, True)
     """
-    solver = _FixedSolver(
+    solver = FixedSolver(
         A,
         method=method,
         preconditioner=preconditioner,
@@ -297,30 +296,6 @@ def solve(
     return solver.solve(b, x0=x0, callback=callback, progress=progress)
 
 
-def _report(work: Refinement, x: Any, attempts: list[Attempt], single: bool) -> SolveResult:
-    statuses = [column.status for column in work.columns]
-    steps = [column.iterations for column in work.columns]
-    residuals = [column.residual / (column.b_norm or 1) for column in work.columns]
-    histories = [np.array(column.history) / (column.b_norm or 1) for column in work.columns]
-    last = next((attempt for attempt in reversed(attempts) if attempt.iterations), attempts[-1])
-    next_steps = tuple(advice(column, work, attempts) for column in work.columns)
-    story = tuple(attempts), last.method, last.preconditioner, next_steps
-    if single:
-        return SolveResult(x, statuses[0], steps[0], residuals[0], histories[0], *story)
-    verdicts = np.array(statuses, object), np.array(steps, int), np.array(residuals), histories
-    return SolveResult(x, *verdicts, *story)
-
-
 def _are_values(A: Any) -> bool:
     """Whether `A` is an array like a sparse matrix's `data`, which is never 2-D."""
     return not (scipy.sparse.issparse(A) or hasattr(A, "matvec")) and np.ndim(A) in (1, 3)
-
-
-def _fingerprint(system: System) -> object:
-    """Tells patterns apart, even when one has been edited into the other in place."""
-    if not isinstance(system, SparseSystem):
-        return type(system)
-    matrix = system.matrix
-    arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
-    sums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
-    return matrix.format, matrix.data.shape, sums

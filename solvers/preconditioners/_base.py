@@ -12,9 +12,10 @@ from scipy.sparse.linalg import LinearOperator
 from sparsekit._dense import as_array
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
+from sparsekit.solvers._arguments import as_system
 from sparsekit.solvers._krylov import Action
 from sparsekit.solvers._scaling import largest, scale_by, taming_exponent
-from sparsekit.solvers._system import System, as_system
+from sparsekit.solvers._system import System
 
 
 class Placed(NamedTuple):

@@ -30,7 +30,7 @@ class SpreadEngine(Engine):
     def _stages(self, strategy: Strategy) -> Iterator[Stage]:
         yield from super()._stages(strategy)
         # One process would have ended on factors of the whole.
-        if (self._method, self._preconditioner) == ("auto", "auto"):
+        if (self.method, self.preconditioner) == ("auto", "auto"):
             reason = "a block may be singular where the whole is not"
             yield Stage("gmres", None, reason, _LAST_HORIZON)
             yield Stage("bicgstab", None, "it does not restart", _LAST_HORIZON)

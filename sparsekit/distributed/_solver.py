@@ -12,14 +12,20 @@ from sparsekit.distributed._matrix import DistributedMatrix, check_rows
 from sparsekit.distributed._ranks import on_every_rank
 from sparsekit.distributed._startup import init
 from sparsekit.solvers import PRECONDITIONERS, Preconditioner, SolveResult, _arguments
-from sparsekit.solvers._solver import _FixedSolver
+from sparsekit.solvers._solver import FixedSolver
 from sparsekit.solvers._system import check_finite
 
-_METHODS: Final = "auto", "cg", "gmres", "bicgstab", "minres"
+_FOR_ONE_PROCESS: Final = "chebyshev", "direct"
 
 
-class Solver(_FixedSolver):
-    """A solver that is set up once, and then solves for any number of `b`. See `solve`.
+class Solver(FixedSolver):
+    """A solver that is set up once, and then solves for any number of `b`.
+
+    Parameters
+    ----------
+    A : DistributedMatrix
+    preconditioner, method, rtol, atol, maxiter, restart, max_memory, check
+        As for `distributed.solve`, and the same on every rank.
 
     Examples
     --------
@@ -34,17 +40,7 @@ class Solver(_FixedSolver):
     _engine: SpreadEngine
 
     def __init__(
-        self,
-        A: DistributedMatrix,
-        *,
-        method: str = "auto",
-        preconditioner: Any = "auto",
-        rtol: float | None = None,
-        atol: float = 0.0,
-        maxiter: int | None = None,
-        restart: int = 30,
-        max_memory: float | None = None,
-        check: bool = True,
+        self, A: DistributedMatrix, *, preconditioner: Any = "auto", **options: Any
     ) -> None:
         self._ranks = ranks = init()
         with ranks.together() as agree:
@@ -53,17 +49,22 @@ class Solver(_FixedSolver):
                     f"A is a {type(A).__name__}; expected a DistributedMatrix, made from this "
                     "rank's rows or by distributed.load"
                 )
-            if method not in _METHODS:
-                raise ValueError(f"method is {method!r}; across ranks, expected one of {_METHODS}")
-            agree(the_matrix=A._serial, method=method, check=bool(check))
+            if "device" in options:
+                raise TypeError("a solve on ranks takes no device; give it to distributed.init")
+            if (method := options.get("method")) in _FOR_ONE_PROCESS:
+                raise ValueError(
+                    f"method is {method!r}, which does not run across ranks; use 'auto', 'cg', "
+                    "'gmres', 'bicgstab' or 'minres'"
+                )
+            agree(the_matrix=A._serial)
         self._serial, M = f"number {next(ranks.serials)}", _own_preconditioner(A, preconditioner)
         with ranks.together() as agree:
-            limits: Any = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "max_memory": max_memory}
-            choices: Any = {"method": method, "preconditioner": M, "restart": restart}
-            super().__init__(A._system, device=ranks.device, check=check, **choices, **limits)
+            super().__init__(A._system, preconditioner=M, device=ranks.device, **options)
             engine = self._engine
-            agree(preconditioner=engine._preconditioner, restart=engine._restart)
-            agree(rtol=self._rtol, atol=self._atol, maxiter=self._maxiter)
+            agree(
+                method=engine.method, preconditioner=engine.preconditioner, restart=engine.restart
+            )
+            agree(rtol=self._rtol, atol=self._atol, maxiter=self._maxiter, check=self._check)
         # Machines differ in memory, and the budget decides which preconditioners are tried.
         engine.survey.budget = ranks.each(float(engine.survey.budget)).min()
 
@@ -137,6 +138,10 @@ def solve(
         makes one from it, so that a failure on one block reaches all ranks.
     rtol, atol, maxiter, restart, max_memory, check
         As for `sparsekit.solve`.
+
+    Returns
+    -------
+    SolveResult
 
     Raises
     ------

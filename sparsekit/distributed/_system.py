@@ -14,8 +14,9 @@ from sparsekit.distributed._spanning import SpanningBackend
 from sparsekit.distributed._wires import wire_for
 from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
 from sparsekit.solvers._scaling import largest, norm, scale_by
+from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._survey import FactorCost, Survey
-from sparsekit.solvers._system import SparseSystem, System
+from sparsekit.solvers._system import System, stack
 
 
 class SpreadSystem(System):
@@ -51,8 +52,7 @@ class SpreadSystem(System):
 
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
         rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
-        products = [self.multiply(row) for row in rows]
-        return products[0][None] if len(products) == 1 else np.stack(products)
+        return stack([self.multiply(row) for row in rows])
 
     def magnitudes(self, x: NDArray[Any]) -> NDArray[Any]:
         block, border = (

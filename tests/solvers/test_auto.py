@@ -10,8 +10,8 @@ import scipy.sparse.linalg as sl
 from numpy.testing import assert_allclose
 
 import sparsekit as sk
+from sparsekit.solvers._arguments import as_system
 from sparsekit.solvers._survey import Survey
-from sparsekit.solvers._system import as_system
 from tests.helpers import draw, laplacian, neumann, relative_residual
 
 

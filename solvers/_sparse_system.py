@@ -1,0 +1,133 @@
+"""A sparse matrix or an Operator as a `System`: packed on the device, and judged as stored."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from sparsekit._multiply import host_product
+from sparsekit._operator import Operator
+from sparsekit._validation import check_structure
+from sparsekit.kernels.host import plain
+from sparsekit.kernels.interface import Backend, HostMatrix, Packed
+from sparsekit.solvers._rows import Rows, cast, double_of, dtype_of, is_on_host
+from sparsekit.solvers._scaling import scale_by, taming_exponent
+from sparsekit.solvers._system import ScaledAction, System, check_finite, stack
+
+
+class SparseSystem(System):
+    """A SciPy matrix. If it is an Operator's, that Operator's packing is used where it fits."""
+
+    def __init__(self, name: str, matrix: Any, operator: Operator | None = None) -> None:
+        super().__init__(name, matrix.shape, matrix.dtype)
+        check_structure(matrix)
+        self.matrix, self._operator = matrix, operator
+        self._largest = check_finite(f"{name}.data", matrix.data)
+        self._entries = None
+
+    def with_values(self, values: NDArray[Any]) -> Any:
+        """The caller's matrix or Operator with a copy of other values."""
+        if self._operator:
+            return self._operator.with_values(values)
+        if values.shape != self.matrix.data.shape:
+            raise ValueError(
+                f"the new values have shape {values.shape}; expected that of A.data, "
+                f"{self.matrix.data.shape}, or else a matrix"
+            )
+        return self.matrix._with_data(values.copy(), copy=False)
+
+    def reuse_packing(self, earlier: System) -> None:
+        """Put these values into the layouts that were made for `earlier`, of the same pattern."""
+        if self._operator or self.matrix.format not in ("csr", "bsr"):
+            return
+        for (backend, dtype), placed in earlier._placed.copy().items():
+            # The earlier matrix may have been pruned in place before it was packed.
+            if not isinstance(placed, ScaledMatrix) or placed.size != self.matrix.data.size:
+                continue
+            if np.can_cast(self.dtype, dtype, "same_kind"):
+                power = taming_exponent(self._largest, dtype)
+                values = plain(self.matrix).data.astype(np.result_type(self.dtype, dtype)).ravel()
+                packed = placed.packed.with_values(
+                    scale_by(values, power).astype(dtype, copy=False)
+                )
+                self._placed[backend, dtype] = ScaledMatrix(packed, power, values.size)
+
+    def fingerprint(self) -> object:
+        matrix = self.matrix
+        arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+        sums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
+        return matrix.format, matrix.data.shape, sums
+
+    def entries(self) -> HostMatrix:
+        if self._entries is None:
+            check_structure(self.matrix)
+            self._entries = canonical(self.matrix)
+        return self._entries
+
+    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+        # Near the rounding level the order of a sum decides the verdict, so the order is SciPy's,
+        # which is how the caller will check. Our CSR kernel keeps it.
+        if self.matrix.format == "csr":
+            return stack([host_product(self.matrix, row) for row in rows])
+        check_structure(self.matrix)
+        return stack([np.atleast_1d(plain(self.matrix) @ row) for row in rows])
+
+    def is_judged_on(self, backend: Backend) -> bool:
+        return backend.judges and self._operator is not None and self._operator._backend is backend
+
+    def residual(self, b: Rows, x: Rows) -> Rows:
+        if is_on_host(x) or self._operator is None:
+            return super().residual(b, x)
+        x = cast(x, double_of(dtype_of(x)))
+        residual = cast(b, dtype_of(x), copy=True)
+        for source, target in zip(x, residual, strict=True):
+            self._operator._packed.multiply(source, target, -1, 1)
+        return residual
+
+    def magnitudes(self, x: NDArray[Any]) -> NDArray[Any]:
+        sizes = np.abs(self.matrix.data.astype(x.dtype, copy=False))
+        return host_product(self.matrix._with_data(sizes, copy=False), np.abs(x).astype(float))
+
+    def diagonal(self) -> NDArray[Any]:
+        check_structure(self.matrix)
+        return np.asarray(self.matrix.diagonal())
+
+    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+        power, op = taming_exponent(self._largest, dtype), self._operator
+        if op is not None and (op.device, op.dtype, power) == (backend.name, dtype, 0):
+            return ScaledMatrix(op._packed, 0, self.matrix.data.size)
+        matrix = self.matrix
+        check_structure(matrix)
+        if matrix.format not in ("csr", "bsr"):
+            # Converting sums duplicates, which must not happen in a narrower type.
+            wide = matrix.data.astype(np.result_type(matrix.dtype, dtype), copy=False)
+            matrix = matrix._with_data(wide, copy=False).tocsr()
+        if power:
+            data = scale_by(matrix.data.astype(np.result_type(matrix.dtype, dtype)), power)
+            matrix = matrix._with_data(data, copy=False)
+        # A sharded Operator stays sharded in another type or scale.
+        pack = op._pack_matrix if op is not None and op.device == backend.name else backend.pack
+        return ScaledMatrix(pack(matrix, dtype, "auto"), power, matrix.data.size)
+
+
+class ScaledMatrix:
+    """`2**power` times a matrix of `size` stored values, `packed` on a device."""
+
+    def __init__(self, packed: Packed, power: int, size: int) -> None:
+        self.packed, self.power, self.size = packed, power, size
+        self.apply = packed.apply
+
+
+def canonical(matrix: HostMatrix) -> HostMatrix:
+    """What `System.entries` promises, with 32-bit indices if they fit, copied only as needed."""
+    source = plain(matrix)
+    source.data = source.data.astype(double_of(source.dtype), copy=False)
+    rows = source.tocsr()
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    index_dtype = np.int32 if max(rows.nnz, *rows.shape) < 1 << 31 else np.int64
+    pattern = (np.ascontiguousarray(a, index_dtype) for a in (rows.indices, rows.indptr))
+    return scipy.sparse.csr_array((np.ascontiguousarray(rows.data), *pattern), rows.shape)
