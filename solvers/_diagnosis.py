@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsekit.kernels import get_backend
 from sparsekit.solvers._refinement import Column, Refinement
-from sparsekit.solvers._result import Attempt, SolveResult
+from sparsekit.solvers._result import NOT_SET_UP, Attempt, SolveResult
 from sparsekit.solvers._rows import dtype_of
 from sparsekit.solvers._status import Status
 
@@ -61,6 +61,8 @@ def _advice(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> st
             "scipy.sparse.linalg.lsqr."
         )
     last = attempts[-1]
+    if last.outcome.startswith(NOT_SET_UP):
+        return f"The last choice {last.outcome}, and there is no other to try."
     needs_symmetry = last.method in _FOR_HERMITIAN and work.system.has_entries
     if needs_symmetry and not work.system.is_hermitian():
         return f"A is not Hermitian, as {last.method!r} needs. Use method='auto' or 'gmres'."

@@ -21,7 +21,7 @@ from sparsekit.solvers._gmres import GMRES
 from sparsekit.solvers._krylov import Action, Krylov
 from sparsekit.solvers._minres import MINRES
 from sparsekit.solvers._refinement import Refinement
-from sparsekit.solvers._result import Attempt
+from sparsekit.solvers._result import NOT_SET_UP, Attempt
 from sparsekit.solvers._rows import dtype_of
 from sparsekit.solvers._run import Setup
 from sparsekit.solvers._spectrum import estimate_spectrum
@@ -52,11 +52,12 @@ class Engine:
         method: str,
         preconditioner: Any,
         restart: int,
-        budget: float,
+        max_bytes: float | None,
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"method is {method!r}; expected one of {_listed(METHODS)}")
-        self.system, self.backend, self.survey = system, backend, self.survey_type(system, budget)
+        self.system, self.backend = system, backend
+        self.survey = self.survey_type(system, max_bytes)
         self.method, self.restart = method, restart
         self.given: Preconditioner | System | None = None
         self.preconditioner = self._take_preconditioner(preconditioner)
@@ -86,7 +87,7 @@ class Engine:
         """An engine for other values, which starts where this one succeeded if that still suits."""
         other = copy.copy(self)
         other.system, other._built = system, {}
-        other.survey = self.survey_type(system, self.survey.budget)
+        other.survey = self.survey_type(system, self.survey.max_bytes)
         for key, built in self._built.copy().items():
             if built.dtype.kind == "c" and system.dtype.kind != "c":
                 continue
@@ -139,9 +140,11 @@ class Engine:
         except (ValueError, MemoryError) as error:
             if self.preconditioner != "auto" or self.method in ("direct", "chebyshev"):
                 raise
+            if isinstance(error, MemoryError):
+                strategy.record_no_room(stage)
             for column in columns:
                 column.status = Status.BREAKDOWN
-            return Attempt(*names, 0, f"could not be set up ({error})")
+            return Attempt(*names, 0, f"{NOT_SET_UP} ({error})")
         work.improve(setup, stage.horizon)
         worst = max(range(len(columns)), key=lambda i: [None, *Status].index(columns[i].status))
         column, (steps_before, residual_before) = columns[worst], before[worst]
@@ -209,7 +212,7 @@ class Engine:
         if self.system.has_entries and not self.survey.can_factor():
             raise MemoryError(
                 f"the factors of A would take more than max_memory, {self.survey.budget / 1e6:g} "
-                "MB; raise that, or use an iterative method"
+                "MB; raise that if there is room, or use an iterative method"
             )
 
     def _take_preconditioner(self, given: Any) -> str | None:

@@ -1,5 +1,7 @@
 """Linear operators and dense matrices as `System`s. They multiply on the host, for any device."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,21 +23,10 @@ class MatrixFreeSystem(System):
 
     def __init__(self, name: str, operator: Any) -> None:
         super().__init__(name, operator.shape, getattr(operator, "dtype", None) or np.float64)
-        self._operator, self._takes_blocks = operator, _takes_blocks(operator)
+        self._operator, self._product = operator, _OperatorProduct(name, operator, self.dtype)
 
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
-        rows = rows.copy()  # The operator may work in place, say to zero a boundary.
-        if len(rows) > 1 and self._takes_blocks:
-            products = np.array(np.transpose(self._operator.matmat(rows.T)), order="C")
-        else:  # Each is copied at once, since the operator may return the same buffer again.
-            products = stack([np.array(self._operator.matvec(row)).ravel() for row in rows])
-        if products.shape != rows.shape:
-            raise ValueError(
-                f"{self.name} returned vectors of length {products.shape[-1]}; expected {self.n}"
-            )
-        if products.dtype.kind == "c" and rows.dtype.kind != "c":
-            raise TypeError(f"{self.name} returned complex values, but its dtype is {self.dtype}")
-        return products.astype(np.promote_types(products.dtype, rows.dtype), copy=False)
+        return self._product(rows)
 
     def residual(self, b: NDArray[Any], x: NDArray[Any]) -> NDArray[Any]:
         try:
@@ -59,7 +50,7 @@ class MatrixFreeSystem(System):
         return np.asarray(diagonal()) if callable(diagonal) else None
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
-        return _ThroughHost(self, backend, dtype)
+        return _ThroughHost(self._product, backend, dtype)
 
 
 class DenseSystem(System):
@@ -71,7 +62,7 @@ class DenseSystem(System):
         self._array = array
 
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return np.ascontiguousarray((self._array @ rows.T).T)
+        return _dense_product(self._array, rows)
 
     def magnitudes(self, x: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(np.abs(self._array) @ np.abs(x).astype(float))
@@ -83,22 +74,52 @@ class DenseSystem(System):
         return self._array.diagonal()
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
-        return _ThroughHost(self, backend, dtype)
+        return _ThroughHost(partial(_dense_product, self._array), backend, dtype)
+
+
+class _OperatorProduct:
+    """`System.product` by a caller's operator, whose results are checked."""
+
+    def __init__(self, name: str, operator: Any, dtype: np.dtype[Any]) -> None:
+        self._name, self._operator, self._dtype = name, operator, dtype
+        self._takes_blocks = _takes_blocks(operator)
+
+    def __call__(self, rows: NDArray[Any]) -> NDArray[Any]:
+        rows = rows.copy()  # The operator may work in place, say to zero a boundary.
+        if len(rows) > 1 and self._takes_blocks:
+            products = np.array(np.transpose(self._operator.matmat(rows.T)), order="C")
+        else:  # Each is copied at once, since the operator may return the same buffer again.
+            products = stack([np.array(self._operator.matvec(row)).ravel() for row in rows])
+        if products.shape != rows.shape:
+            raise ValueError(
+                f"{self._name} returned vectors of length {products.shape[-1]}; "
+                f"expected {rows.shape[1]}"
+            )
+        if products.dtype.kind == "c" and rows.dtype.kind != "c":
+            raise TypeError(f"{self._name} returned complex values, but its dtype is {self._dtype}")
+        return products.astype(np.promote_types(products.dtype, rows.dtype), copy=False)
+
+
+def _dense_product(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray((array @ rows.T).T)
 
 
 class _ThroughHost:
     """Fetches the vectors, multiplies on the host, and sends them back.
 
-    The scale is learnt from the first product, so that none is spent on finding it.
+    The scale is learnt from the first product, so that none is spent on finding it. The system
+    keeps this object, so `product` must not lead back to it: a cycle would hold on to the matrix.
     """
 
-    def __init__(self, system: System, backend: Backend, dtype: np.dtype[Any]) -> None:
-        self._system, self._backend, self._dtype = system, backend, dtype
+    def __init__(
+        self, product: Callable[[Any], NDArray[Any]], backend: Backend, dtype: np.dtype[Any]
+    ) -> None:
+        self._product, self._backend, self._dtype = product, backend, dtype
         self.power, self._calibrated = 0, False
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
         backend = self._backend
-        products = self._system.product(backend.fetch(x))
+        products = self._product(backend.fetch(x))
         if not self._calibrated:
             self.power, self._calibrated = taming_exponent(largest(products), self._dtype), True
         products = scale_by(products, self.power).astype(self._dtype, copy=False)

@@ -1,12 +1,14 @@
 """What a solve returns, or raises."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from sparsekit._extras import require
 from sparsekit.solvers._status import Status
+
+NOT_SET_UP: Final = "could not be set up"
 
 
 @dataclass(frozen=True)

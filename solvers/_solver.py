@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-import psutil
 import scipy.sparse
 from numpy.typing import NDArray
 
@@ -25,8 +24,6 @@ from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._status import Status
 from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners import Preconditioner
-
-_QUARTER_OF_MEMORY = psutil.virtual_memory().total / 4
 
 
 class FixedSolver:
@@ -51,9 +48,7 @@ class FixedSolver:
     ) -> None:
         self._rtol = None if rtol is None else _arguments.tolerance("rtol", rtol)
         self._atol, self._check = _arguments.tolerance("atol", atol), bool(check)
-        budget = _QUARTER_OF_MEMORY
-        if max_memory is not None:
-            budget = 1e6 * _arguments.tolerance("max_memory", max_memory)
+        room = None if max_memory is None else 1e6 * _arguments.tolerance("max_memory", max_memory)
         self._source = Source(A)
         A = self._source.detached
         backend = get_backend(_arguments.device_for(A, device))
@@ -61,7 +56,7 @@ class FixedSolver:
         steps = max(10 * system.n, 5000) if maxiter is None else maxiter
         self._maxiter = _arguments.count("maxiter", steps, 0)
         restart = _arguments.count("restart", restart, 1)
-        self._engine = self._engine_type(system, backend, method, preconditioner, restart, budget)
+        self._engine = self._engine_type(system, backend, method, preconditioner, restart, room)
         self._max_memory, self._given = max_memory, preconditioner
         self._remember(system)
 
@@ -250,7 +245,8 @@ def solve(
     restart : int
         The steps in one cycle of GMRES.
     max_memory : float, optional
-        The most that LU factors may take, in MB. By default a quarter of the machine's memory.
+        The most that LU factors may take, in MB. By default a quarter of the machine's memory, or
+        half of what this process can still take if that is less.
     x0 : array_like, optional
         The first guess, shaped like `b`. It is not changed.
     device : str, optional

@@ -4,7 +4,6 @@ import zlib
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._multiply import host_product
@@ -129,5 +128,7 @@ def canonical(matrix: HostMatrix) -> HostMatrix:
         rows = rows.copy()
         rows.sum_duplicates()
     index_dtype = np.int32 if max(rows.nnz, *rows.shape) < 1 << 31 else np.int64
-    pattern = (np.ascontiguousarray(a, index_dtype) for a in (rows.indices, rows.indptr))
-    return scipy.sparse.csr_array((np.ascontiguousarray(rows.data), *pattern), rows.shape)
+    rows.data = np.ascontiguousarray(rows.data)
+    rows.indices = np.ascontiguousarray(rows.indices, index_dtype)
+    rows.indptr = np.ascontiguousarray(rows.indptr, index_dtype)
+    return rows

@@ -21,11 +21,14 @@ _NARROW: Final = 512
 _SET_UP: Final = 750
 # The same for the incomplete factorisations of an indefinite matrix, which often fail besides.
 _ILU_SET_UP: Final = 6000
-_FINE_ILU: Final = (("drop_tol", 1e-7), ("fill_factor", 30))
 # Beyond this size, finding out what the factors would cost takes seconds itself.
 _WORTH_ORDERING: Final = 300_000
 # Steps that a slow stage gets once the factors have failed, when there may be nothing to find.
 _LAST_CHANCE: Final = 3000
+
+_FINE_ILU: Final = (("drop_tol", 1e-7), ("fill_factor", 30))
+_SHIFTED: Final = (("singular", True),)
+_ABSOLUTE: Final = (("absolute", True),)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Strategy:
 
     def __init__(self, survey: Survey, on_host: bool, maxiter: int) -> None:
         self._survey, self._on_host, self._maxiter = survey, on_host, maxiter
-        self._indefinite = self._factored = False
+        self._indefinite = self._factored = self._no_room = False
         self._slow: list[tuple[float, Stage]] = []
 
     def record(self, stage: Stage, status: Status | None, rate: float | None) -> None:
@@ -52,6 +55,11 @@ class Strategy:
         self._indefinite |= status is Status.INDEFINITE
         if rate and stage.method != "direct":
             self._slow.append((rate, stage))
+
+    def record_no_room(self, stage: Stage) -> None:
+        """Note that `stage` ran out of memory as it was set up."""
+        if stage.method == "direct":
+            self._factored, self._no_room = False, True
 
     def stages(
         self, method: str, preconditioner: str | None, symmetric: Callable[[], bool]
@@ -99,10 +107,8 @@ class Strategy:
                 "auto", "jacobi" if survey.full_diagonal else None, lambda: True
             )
             return
-        cost, large = survey.envelope, survey.n >= _LARGE
-        cheap = cost.operations <= max(_INSTANT, _NARROW * survey.n) and cost.bytes <= survey.budget
-        tried_direct = cheap and self._on_host
-        if tried_direct:
+        large = survey.n >= _LARGE
+        if self._can_factor_at_once():
             yield from self._direct("small or narrow, so the factors are cheap")
         horizon = _SET_UP if large or not self._on_host else 150
         if survey.may_be_definite:
@@ -111,7 +117,7 @@ class Strategy:
             yield self._cheapest("minres", horizon)
         elif not survey.hermitian and (survey.full_diagonal or large or not self._on_host):
             yield self._cheapest("bicgstab", horizon)
-        if tried_direct:  # Factors that fail mean a singular matrix, which no preconditioner mends.
+        if self._factored:  # Then the matrix is singular, which no preconditioner mends.
             yield Stage("gmres", None, "it takes a singular matrix", horizon=1000)
             return
         if large and self._was_slow("minres") and not self._can_factor_quickly():
@@ -123,9 +129,9 @@ class Strategy:
             yield stage
         if self._can_factor_quickly():
             yield from self._direct("the factors take seconds at most")
-        elif survey.can_factor(_BEARABLE):
+        elif self._can_factor(_BEARABLE):
             yield from self._direct("the last resort, and the factors fit the memory budget")
-        elif not survey.may_be_definite or self._indefinite:
+        if not self._factored and (not survey.may_be_definite or self._indefinite):
             yield from self._threshold("gmres")
 
     def _stronger(self) -> Iterator[Stage]:
@@ -137,15 +143,24 @@ class Strategy:
     def _was_slow(self, method: str) -> bool:
         return any(stage.method == method for _, stage in self._slow)
 
+    def _can_factor_at_once(self) -> bool:
+        if self._no_room or not self._on_host:
+            return False
+        survey, cost = self._survey, self._survey.envelope
+        is_cheap = cost.operations <= max(_INSTANT, _NARROW * survey.n)
+        return is_cheap and survey.has_room_for(cost.bytes)
+
     def _can_factor_quickly(self) -> bool:
-        survey = self._survey
-        return self._on_host and survey.n <= _WORTH_ORDERING and survey.can_factor(_QUICK)
+        return self._on_host and self._survey.n <= _WORTH_ORDERING and self._can_factor(_QUICK)
+
+    def _can_factor(self, operations: float) -> bool:
+        return not self._no_room and self._survey.can_factor(operations)
 
     def _direct(self, reason: str) -> Iterator[Stage]:
         self._factored = True
         yield Stage("direct", None, reason, horizon=30)
-        shifted = (("singular", True),)
-        yield Stage("direct", None, "A may be singular, so with a slight shift", 30, shifted)
+        if not self._no_room:
+            yield Stage("direct", None, "A may be singular, so with a slight shift", 30, _SHIFTED)
 
     def _cheapest(self, method: str, horizon: int | None) -> Stage:
         if self._survey.full_diagonal:
@@ -168,14 +183,15 @@ class Strategy:
 
     def _threshold(self, method: str) -> Iterator[Stage]:
         entry_bytes = 1.5 * self._survey.value_bytes
-        if 10 * entry_bytes <= self._survey.budget:
+        if self._survey.has_room_for(10 * entry_bytes):
             yield Stage(method, "ilu", "it pivots, and keeps the large fill", horizon=300)
-        if 30 * entry_bytes <= self._survey.budget:
+        if self._survey.has_room_for(30 * entry_bytes):
             yield Stage(method, "ilu", "the same, dropping less", 1000, _FINE_ILU)
 
     @staticmethod
     def _stage(
         method: str, preconditioner: str | None, reason: str, horizon: int | None = None
     ) -> Stage:
-        definite = (method, preconditioner) == ("minres", "jacobi")
-        return Stage(method, preconditioner, reason, horizon, (("absolute", True),) * definite)
+        # MINRES needs a positive preconditioner, whatever the signs on the diagonal.
+        options = _ABSOLUTE if (method, preconditioner) == ("minres", "jacobi") else ()
+        return Stage(method, preconditioner, reason, horizon, options)

@@ -1,8 +1,8 @@
 """What `"auto"` knows about a matrix. Each fact is found when it is first asked for."""
 
 import math
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -12,8 +12,12 @@ from scipy.sparse.linalg import spilu
 
 from sparsekit.kernels.cpu import factors
 from sparsekit.kernels.interface import HostMatrix
+from sparsekit.solvers._memory import calling_superlu, default_budget
 from sparsekit.solvers._scaling import norm
 from sparsekit.solvers._system import System
+
+# Asking the system how much memory is left takes about as long as a small solve.
+_ALWAYS_FITS: Final = 1 << 24
 
 
 class FactorCost(NamedTuple):
@@ -23,40 +27,57 @@ class FactorCost(NamedTuple):
     operations: float
 
 
-class Survey:
-    """Size, symmetry, diagonal and fill of a system, with `budget` bytes allowed for factors."""
+class DiagonalFacts(NamedTuple):
+    """What the diagonal tells, as `Survey` describes it."""
 
-    def __init__(self, system: System, budget: float) -> None:
-        self.system, self.n, self.budget = system, system.n, budget
+    is_full: bool
+    has_one_sign: bool
+    spread: float
+
+
+class Survey:
+    """Size, symmetry, diagonal and fill of a system. `max_bytes` is the caller's `max_memory`."""
+
+    def __init__(self, system: System, max_bytes: float | None) -> None:
+        self.system, self.n, self.max_bytes = system, system.n, max_bytes
+
+    @cached_property
+    def budget(self) -> float:
+        """The bytes that factors may take."""
+        return default_budget() if self.max_bytes is None else self.max_bytes
+
+    def has_room_for(self, nbytes: float) -> bool:
+        """Whether factors of this size are within the budget."""
+        return (self.max_bytes is None and nbytes <= _ALWAYS_FITS) or nbytes <= self.budget
 
     @cached_property
     def hermitian(self) -> bool:
         return self.system.is_hermitian()
 
     @cached_property
-    def _diagonal(self) -> tuple[bool, bool, float]:
+    def _diagonal(self) -> DiagonalFacts:
         diagonal = self.system.diagonal()
         if diagonal is None:
-            return False, True, 1.0
+            return DiagonalFacts(is_full=False, has_one_sign=True, spread=1.0)
         sizes = np.abs(diagonal[diagonal != 0] * 1.0)
         one_sign = (diagonal.real > 0).all() or (diagonal.real < 0).all()
         spread = float(sizes.max()) / float(sizes.min()) if sizes.size else 1.0
-        return len(sizes) == self.n, bool(one_sign), spread
+        return DiagonalFacts(len(sizes) == self.n, bool(one_sign), spread)
 
     @property
     def spread(self) -> float:
         """The ratio of the largest diagonal entry to the smallest that is not zero."""
-        return self._diagonal[2] if self.system.has_entries else 1.0
+        return self._diagonal.spread if self.system.has_entries else 1.0
 
     @property
     def full_diagonal(self) -> bool:
         """Whether the diagonal is known and has no zero."""
-        return self._diagonal[0]
+        return self._diagonal.is_full
 
     @property
     def may_be_definite(self) -> bool:
         """Whether it is Hermitian with a diagonal of one sign, as a definite matrix must be."""
-        return self._diagonal[1] and self.hermitian
+        return self._diagonal.has_one_sign and self.hermitian
 
     @property
     def value_bytes(self) -> float:
@@ -68,20 +89,20 @@ class Survey:
         """The cost of factoring in the given order, if all between a row's ends fills in."""
         matrix = self.system.entries()
         rows = np.flatnonzero(np.diff(matrix.indptr))
-        first, last = (
-            matrix.indices[matrix.indptr[rows]],
-            matrix.indices[matrix.indptr[rows + 1] - 1],
-        )
+        first = matrix.indices[matrix.indptr[rows]]
+        last = matrix.indices[matrix.indptr[rows + 1] - 1]
         return self._cost(np.maximum(rows - first, last - rows))
 
     def can_factor(self, operations: float = math.inf) -> bool:
         """Whether a factorisation fits the memory budget and takes at most so many operations."""
 
         def fits(cost: FactorCost) -> bool:
-            return cost.bytes <= self.budget and cost.operations <= operations
+            return cost.operations <= operations and self.has_room_for(cost.bytes)
 
-        # From the cheapest estimate to the sharpest.
-        return fits(self.envelope) or fits(self._narrowed_envelope) or fits(self._fill)
+        try:  # From the cheapest estimate to the sharpest.
+            return fits(self.envelope) or fits(self._narrowed_envelope) or fits(self._fill)
+        except MemoryError:  # The factors take more than any of these.
+            return False
 
     @cached_property
     def _narrowed_envelope(self) -> FactorCost:
@@ -136,12 +157,15 @@ class Survey:
     def _sums(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The rows of zeros, and the ε from which rounding explains the sum of each column."""
         matrix = self.system.entries()
-        sizes, terms = abs(matrix), np.bincount(matrix.indices, minlength=self.n)
-        totals = sizes.sum(0)
+        values, column_sums = matrix.data, partial(np.bincount, matrix.indices, minlength=self.n)
+        terms, sizes, sums = column_sums(), column_sums(np.abs(values)), column_sums(values.real)
+        if values.dtype.kind == "c":
+            sums = np.hypot(sums, column_sums(values.imag))
         # A graph's hubs have thousands of terms. Allow the worst case for our own sum in double
         # precision, where equal weights all round one way, and the usual case for the caller's.
-        excess = np.abs(matrix.sum(0)) / (totals + (totals == 0)) - terms * np.finfo(float).eps / 2
-        return np.flatnonzero(sizes.sum(1) == 0), excess / (2 + np.sqrt(terms))
+        excess = np.abs(sums) / (sizes + (sizes == 0)) - terms * np.finfo(float).eps / 2
+        kept_before = matrix.indptr - np.searchsorted(np.flatnonzero(values == 0), matrix.indptr)
+        return np.flatnonzero(np.diff(kept_before) == 0), excess / (2 + np.sqrt(terms))
 
     @cached_property
     def _parts(self) -> NDArray[Any]:
@@ -154,7 +178,9 @@ def _elimination_graph(matrix: HostMatrix, pivots_stay: bool) -> HostMatrix:
     pattern = (matrix != 0).astype(np.float32)
     # SciPy offers SuperLU's ordering only with a factorisation, so ask for one that drops all.
     dominant = (pattern + scipy.sparse.eye_array(n, dtype=np.float32) * (4.0 * n)).tocsc()
-    position = spilu(dominant, drop_tol=1, fill_factor=1, diag_pivot_thresh=0, panel_size=1).perm_c
+    drop_all = {"drop_tol": 1, "fill_factor": 1, "diag_pivot_thresh": 0}
+    with calling_superlu():
+        position = spilu(dominant, **drop_all, panel_size=1).perm_c
     entries = pattern.tocoo()
     columns = position[entries.col]
     # If any row may become the pivot, its columns form a clique; a star fills the same way.

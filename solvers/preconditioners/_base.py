@@ -22,7 +22,8 @@ class Placed(NamedTuple):
     """A preconditioner on a device, approximating the inverse of `2**power` times the matrix."""
 
     for_columns: Callable[[int], Action]
-    """Makes an action for k right-hand sides, with work vectors of its own."""
+    """Makes an action for k right-hand sides, with work vectors of its own. It must not refer to
+    the preconditioner, or that cycle would hold their memory until the garbage collector runs."""
     power: int
 
 
@@ -147,12 +148,11 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
         return self._matmat(np.reshape(x, (-1, 1)))
 
     def _adjoint(self) -> Any:
-        return self._conjugate_transpose
+        is_own_adjoint = self.keeps_symmetry and self._system.is_hermitian()
+        return self if is_own_adjoint else self._conjugate_transpose
 
     @cached_property
     def _conjugate_transpose(self) -> Any:
-        if self.keeps_symmetry and self._system.is_hermitian():
-            return self
         matrix, power = self._entries()
         return self._for_adjoint(as_system("A", matrix.T.conj().tocsr())) * 2.0**power
 

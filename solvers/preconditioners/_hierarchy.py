@@ -6,7 +6,7 @@ most of its time, the spectral radii and the sparse products, run here on all th
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Final
 
@@ -39,13 +39,18 @@ class Level:
     P: HostMatrix | None = None
     R: HostMatrix | None = None
 
+    def adjoint(self) -> "Level":
+        """The level of the conjugate transpose, with the same transfers."""
+        A = self.A.T.conj().asformat(self.A.format)
+        return replace(self, A=A, inverse_diagonal=self.inverse_diagonal.conj())
+
 
 def build_levels(
     A: HostMatrix,
     candidates: NDArray[Any],
     strength: float,
     hermitian: bool,
-    earlier: list[Level] | None,
+    earlier: list[Level],
 ) -> list[Level]:
     """Coarsen `A` so that each level can represent `candidates`, or with `earlier` aggregates."""
     levels = [_level(A, hermitian)]

@@ -1,6 +1,7 @@
 """Algebraic multigrid: a V-cycle of products and Chebyshev smoothers, so it runs on any device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Final, Self
 
 import numpy as np
@@ -66,7 +67,7 @@ class Multigrid(Preconditioner):
         self._blocksize = None if blocksize is None else _arguments.count("blocksize", blocksize, 1)
         self._strength = _arguments.tolerance("strength", strength)
         self._degree = _arguments.count("degree", degree, 1)
-        self._levels: list[Level] | None = None
+        self._levels: list[Level] = []
         super().__init__(A)
 
     def _build(self) -> None:
@@ -87,17 +88,7 @@ class Multigrid(Preconditioner):
     def _for_adjoint(self, system: System) -> Self:
         # A hierarchy built for the adjoint would have other transfers, and so not be the adjoint.
         other = self._twin(system)
-        other._power, other._levels = (
-            0,
-            [
-                replace(
-                    level,
-                    A=level.A.T.conj().asformat(level.A.format),
-                    inverse_diagonal=level.inverse_diagonal.conj(),
-                )
-                for level in self._levels or []
-            ],
-        )
+        other._power, other._levels = 0, [level.adjoint() for level in self._levels]
         return other
 
     def _candidates(self, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -112,13 +103,13 @@ class Multigrid(Preconditioner):
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
         # The finest level is the solver's own packed matrix, so the others take on its scale.
         finest = self._system.on(backend, dtype)
-        levels, power = self._levels or [], finest.power - self._power
+        levels, power = self._levels, finest.power - self._power
 
         def pack(matrix: HostMatrix, power: int = 0) -> Packed:
             scaled = matrix._with_data(scale_by(matrix.data.copy(), power)) if power else matrix
-            return backend.pack(
-                scaled if scaled.format == "csr" else _unless_thin(scaled), dtype, "auto"
-            )
+            # Blocks of one row or column multiply faster as CSR.
+            is_thin = scaled.format == "bsr" and 1 in scaled.blocksize
+            return backend.pack(scaled.tocsr() if is_thin else scaled, dtype, "auto")
 
         resident = [
             _Resident(
@@ -134,14 +125,8 @@ class Multigrid(Preconditioner):
         if resident[-1].n <= COARSEST:
             inverse = pack(_pseudo_inverse(levels[-1], self.dtype), -power)
             resident.pop()
-        return Placed(
-            lambda k: _cycle(backend, resident, inverse, self._degree, k, dtype), finest.power
-        )
-
-
-def _unless_thin(blocks: HostMatrix) -> HostMatrix:
-    """Blocks of one row or column multiply faster as CSR."""
-    return blocks.tocsr() if 1 in blocks.blocksize else blocks
+        cycle = partial(_cycle, backend, dtype, resident, inverse, self._degree)
+        return Placed(cycle, finest.power)
 
 
 def _pseudo_inverse(level: Level, dtype: np.dtype[Any]) -> HostMatrix:
@@ -165,11 +150,11 @@ class _Resident:
 
 def _cycle(
     backend: Backend,
+    dtype: np.dtype[Any],
     levels: list[_Resident],
     coarse: Any,
     degree: int,
     k: int,
-    dtype: np.dtype[Any],
 ) -> Action:
     """Wrap each level, from the coarsest up, around the solver of the one below."""
     for level in reversed(levels):
@@ -197,13 +182,8 @@ class _TwoGrid:
         k: int,
         dtype: np.dtype[Any],
     ) -> None:
-        self._backend, self._smoother, self._R, self._P, self._below = (
-            backend,
-            smoother,
-            R,
-            P,
-            below,
-        )
+        self._backend, self._smoother = backend, smoother
+        self._R, self._P, self._below = R, P, below
         self._b, self._x = (backend.zeros(k, R.shape[0], dtype) for _ in range(2))
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:

@@ -56,7 +56,6 @@ class Chebyshev(Preconditioner):
         if near / far < -1e-3:
             raise ValueError("'chebyshev' needs a definite matrix, and A is indefinite; use 'ilu'")
         # A low degree does best to leave the very smallest eigenvalues to the Krylov method.
-        interval = far * max(near / far, 1 / (4 * self._degree**2)), far * SAFETY
-        return Placed(
-            lambda k: Polynomial(backend, A, D, interval, self._degree, (k, n), dtype), A.power
-        )
+        degree = self._degree
+        interval = far * max(near / far, 1 / (4 * degree**2)), far * SAFETY
+        return Placed(lambda k: Polynomial(backend, A, D, interval, degree, (k, n), dtype), A.power)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Final
 
 import numpy as np
@@ -13,6 +13,7 @@ from scipy.sparse.linalg import LinearOperator, spilu, splu
 from sparsekit.kernels.interface import Backend, HostMatrix
 from sparsekit.solvers import _arguments
 from sparsekit.solvers._matching import can_fill_diagonal, cheapest_rows
+from sparsekit.solvers._memory import calling_superlu
 from sparsekit.solvers._scaling import scale_by
 from sparsekit.solvers.preconditioners._base import HostAction, Placed, Preconditioner
 
@@ -22,10 +23,42 @@ _SHIFTS: Final = (0.0, 1e-10, 1e-6, 1e-2)
 _BLOWN_UP: Final = 1e4
 # The root of ε: with less, rounding errors would be magnified into the null space.
 _DAMPING: Final = 1e-8
+_MOST_SCALING_ROUNDS: Final = 12
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """`lu` factors `(R A C)[order]`, where the diagonals R and C are powers of two."""
+
+    lu: Any
+    row_scales: NDArray[Any]
+    column_scales: NDArray[Any]
+    order: NDArray[Any] | None
+    is_real: bool
+
+    def solve(self, b: NDArray[Any], x: NDArray[Any]) -> None:
+        """Fill each row of `x` with the solution for that row of `b`."""
+        scaled = b * self.row_scales
+        ordered = scaled if self.order is None else scaled[:, self.order]
+        x[...] = self._substitute(ordered.T, "N").T * self.column_scales
+
+    def solve_adjoint(self, b: NDArray[Any]) -> NDArray[Any]:
+        """The solution of `Aᴴ x = b` for one vector."""
+        x = self._substitute(b * self.column_scales, "H")
+        if self.order is not None:
+            x[self.order] = x.copy()
+        return np.asarray(x * self.row_scales)
+
+    def _substitute(self, b: NDArray[Any], trans: str) -> NDArray[Any]:
+        solve = self.lu.solve
+        with calling_superlu():
+            if self.is_real and b.dtype.kind == "c":
+                return np.asarray(solve(b.real, trans) + 1j * solve(b.imag, trans))
+            return np.asarray(solve(b, trans))
 
 
 class _SuperLU(Preconditioner):
-    """Factors of `(R A C)[order]`, where the diagonals R and C are powers of two."""
+    """Scales `A`, orders its rows and factors it, shifting the diagonal if it is singular."""
 
     host_only = True
     keeps_symmetry = False
@@ -33,7 +66,7 @@ class _SuperLU(Preconditioner):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_lu"]  # SuperLU's factors cannot be pickled.
+        del state["_factors"]  # SuperLU's factors cannot be pickled.
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -43,7 +76,7 @@ class _SuperLU(Preconditioner):
 
     @abstractmethod
     def _row_order(self, scaled: HostMatrix) -> NDArray[Any] | None:
-        """The order in which to factor the rows, or None for their own."""
+        """The order in which to factor the rows of a CSC matrix, or None for their own."""
 
     @abstractmethod
     def _factor(self, columns: Any) -> Any:
@@ -55,48 +88,35 @@ class _SuperLU(Preconditioner):
 
     def _build(self) -> None:
         matrix, self._power = self._entries()
-        scaled, self._rows, self._columns = _equilibrate(matrix)
-        self._order = self._row_order(scaled)
-        ordered = scaled if self._order is None else scaled[self._order]
-        columns = ordered.tocsc()
-        signs = np.where(columns.diagonal().real < 0, -1.0, 1.0)
+        scaled, row_scales, column_scales = _equilibrate(matrix)
+        order = self._row_order(scaled)
+        lu = self._factor_or_shift(scaled if order is None else scaled[order])
+        self._factors = _Factors(lu, row_scales, column_scales, order, matrix.dtype.kind != "c")
+
+    def _factor_or_shift(self, columns: Any) -> Any:
+        """The factors of a CSC matrix, with the first of the shifts that gives it any."""
+        diagonal = columns.diagonal()
+        signs = np.where(diagonal.real < 0, -1.0, 1.0)
         for shift in self._shifts:
             # SuperLU reads out of bounds, and may crash, when a column has no row left to pivot on.
-            if not (shift or can_fill_diagonal(ordered)):
+            if not (shift or diagonal.all() or can_fill_diagonal(columns)):
                 continue
-            try:
-                self._lu = (
-                    self._factor_singular(columns, scipy.sparse.diags_array(shift * signs))
-                    if shift
-                    else self._factor(columns)
-                )
-            except RuntimeError:  # SuperLU's word for a zero pivot.
-                continue
-            if np.isfinite(self._lu.solve(signs.astype(columns.dtype))).all():
-                return
+            with suppress(RuntimeError), calling_superlu():
+                if shift:
+                    lu = self._factor_singular(columns, scipy.sparse.diags_array(shift * signs))
+                else:
+                    lu = self._factor(columns)
+                if np.isfinite(lu.solve(signs.astype(columns.dtype))).all():
+                    return lu
         raise ValueError(f"{self.name!r} finds A singular, even after a shift of its diagonal")
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
-        def solve(b: NDArray[Any], x: NDArray[Any]) -> None:
-            scaled = b * self._rows
-            ordered = scaled if self._order is None else scaled[:, self._order]
-            x[...] = self._substitute(ordered.T, "N").T * self._columns
-
-        action = HostAction(solve)
+        action = HostAction(self._factors.solve)
         return Placed(lambda _: action, self._power)
-
-    def _substitute(self, b: NDArray[Any], trans: str) -> NDArray[Any]:
-        solve = partial(self._lu.solve, trans=trans)
-        if b.dtype.kind == "c" and self.dtype.kind != "c":
-            return np.asarray(solve(b.real) + 1j * solve(b.imag))
-        return np.asarray(solve(b))
 
     def _adjoint(self) -> Any:
         def solve(b: NDArray[Any]) -> NDArray[Any]:
-            x = self._substitute(np.ravel(b) * self._columns, "H")
-            if self._order is not None:
-                x[self._order] = x.copy()
-            return np.asarray(scale_by(x * self._rows, self._power))
+            return scale_by(self._factors.solve_adjoint(np.ravel(b)), self._power)
 
         return LinearOperator(self.shape, solve, self.matvec, dtype=self.dtype)
 
@@ -140,10 +160,11 @@ class ThresholdILU(_SuperLU):
             return None
         # Whole-numbered costs: the matching can cycle on rounding errors in fractional ones.
         costs = scaled._with_data(np.round(16 * (3 - np.log2(np.abs(scaled.data)))), copy=False)
-        return cheapest_rows(costs)
+        return cheapest_rows(costs.tocsr())
 
     def _factor(self, columns: Any) -> Any:
-        return spilu(columns, self._drop_tol, self._fill_factor, diag_pivot_thresh=0.01)
+        limits, panel = (self._drop_tol, self._fill_factor), _panel_size(columns)
+        return spilu(columns, *limits, diag_pivot_thresh=0.01, panel_size=panel)
 
 
 class CompleteLU(_SuperLU):
@@ -162,12 +183,12 @@ class CompleteLU(_SuperLU):
         return None
 
     def _factor(self, columns: Any) -> Any:
-        return splu(columns, diag_pivot_thresh=0.1)
+        return _complete_factors(columns)
 
     def _factor_singular(self, columns: Any, shift: Any) -> Any:
         # A shift serves unless the eigenvalue 0 is defective, as only an asymmetric matrix's can
         # be. It then blows x up along a null vector, even for a right-hand side that is in range.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), calling_superlu():
             factors = super()._factor_singular(columns, shift)
             image = columns @ np.random.default_rng(0).random(columns.shape[0])
             if np.abs(factors.solve(image)).max() < _BLOWN_UP:
@@ -185,7 +206,7 @@ class _DampedLeastSquares:
     def __init__(self, A: Any) -> None:
         damping = _DAMPING * scipy.sparse.eye_array(A.shape[0])
         blocks = [[damping, A], [A.T.conj(), -damping]]
-        self._lu = splu(scipy.sparse.block_array(blocks, format="csc"), diag_pivot_thresh=0.1)
+        self._lu = _complete_factors(scipy.sparse.block_array(blocks, format="csc"))
 
     def solve(self, b: NDArray[Any], trans: str = "N") -> NDArray[Any]:
         if trans == "N":
@@ -193,26 +214,40 @@ class _DampedLeastSquares:
         return np.asarray(self._lu.solve(np.concatenate([np.zeros_like(b), b]))[: len(b)])
 
 
-def _equilibrate(matrix: HostMatrix) -> tuple[HostMatrix, NDArray[Any], NDArray[Any]]:
-    """`R A C` without stored zeros, and R and C, such that each row and column peaks near 1.
+def _complete_factors(columns: Any) -> Any:
+    return splu(columns, diag_pivot_thresh=0.1, panel_size=_panel_size(columns))
 
-    This is the iteration of D. Ruiz, report RAL-TR-2001-034, which keeps symmetry.
+
+def _panel_size(columns: Any) -> int | None:
+    """SuperLU works on 20 dense columns at a time, which for 10⁷ rows would take over 3 GB."""
+    n: int = columns.shape[0]
+    return None if n <= 10**6 else max(1, 20 * 10**6 // n)
+
+
+def _equilibrate(matrix: HostMatrix) -> tuple[Any, NDArray[Any], NDArray[Any]]:
+    """`R A C` as CSC with no stored zeros, and R and C, such that each row and column peaks near 1.
+
+    This is the iteration of D. Ruiz, report RAL-TR-2001-034, which keeps symmetry. It runs on the
+    binary exponents of the entries.
     """
-    scaled = matrix.copy()
-    scaled.eliminate_zeros()
-    n = scaled.shape[0]
-    places = np.repeat(np.arange(n), np.diff(scaled.indptr)), scaled.indices
+    scaled, n = matrix.tocsc(), matrix.shape[0]
+    if not scaled.data.all():
+        scaled.eliminate_zeros()
+    places = scaled.indices.astype(np.intp), np.repeat(np.arange(n), np.diff(scaled.indptr))
     sizes, powers = np.frexp(np.abs(scaled.data))[1], np.zeros((2, n), np.int32)
-    for _ in range(12):
-        current = sizes + powers[0][places[0]] + powers[1][places[1]]
-        peaks = np.full((2, n), np.iinfo(np.int32).min, np.int32)
-        for axis in 0, 1:
-            np.maximum.at(peaks[axis], places[axis], current)
-        steps = np.where(peaks == np.iinfo(np.int32).min, 0, peaks // 2)
+    empty = -(1 << 31)
+    for _ in range(_MOST_SCALING_ROUNDS):
+        steps = np.full((2, n), empty, np.int32)
+        for peaks, place in zip(steps, places, strict=True):
+            np.maximum.at(peaks, place, sizes)
+        steps[steps == empty] = 0
+        steps >>= 1
         if not steps.any():
             break
         powers -= steps
-    rows, columns = np.ldexp(1.0, powers)
-    scaled.data *= rows[places[0]]
-    scaled.data *= columns[places[1]]
-    return scaled, rows, columns
+        for step, place in zip(steps, places, strict=True):
+            sizes -= step[place]
+    scales = np.ldexp(1.0, powers)
+    for scale, place in zip(scales, places, strict=True):
+        scaled.data *= scale[place]
+    return scaled, scales[0], scales[1]

@@ -11,6 +11,7 @@ from sparsekit.distributed._engine import SpreadEngine
 from sparsekit.distributed._matrix import DistributedMatrix, check_rows
 from sparsekit.distributed._ranks import on_every_rank
 from sparsekit.distributed._startup import init
+from sparsekit.distributed._system import SpreadSurvey
 from sparsekit.solvers import PRECONDITIONERS, Preconditioner, SolveResult, _arguments
 from sparsekit.solvers._solver import FixedSolver
 from sparsekit.solvers._system import check_finite
@@ -66,7 +67,7 @@ class Solver(FixedSolver):
             )
             agree(rtol=self._rtol, atol=self._atol, maxiter=self._maxiter, check=self._check)
         # Machines differ in memory, and the budget decides which preconditioners are tried.
-        engine.survey.budget = ranks.each(float(engine.survey.budget)).min()
+        engine.survey = SpreadSurvey(A._system, ranks.each(float(engine.survey.budget)).min())
 
     def solve(
         self,

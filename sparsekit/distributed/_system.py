@@ -15,7 +15,7 @@ from sparsekit.distributed._wires import wire_for
 from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
 from sparsekit.solvers._scaling import largest, norm, scale_by
 from sparsekit.solvers._sparse_system import SparseSystem
-from sparsekit.solvers._survey import FactorCost, Survey
+from sparsekit.solvers._survey import DiagonalFacts, FactorCost, Survey
 from sparsekit.solvers._system import System, stack
 
 
@@ -112,13 +112,13 @@ class SpreadSurvey(Survey):
     system: SpreadSystem
 
     @cached_property
-    def _diagonal(self) -> tuple[bool, bool, float]:
+    def _diagonal(self) -> DiagonalFacts:
         diagonal, each = self.system.diagonal(), self.system.ranks.each
         sizes = np.abs(diagonal[diagonal != 0]).astype(float)
         facts = diagonal.all(), (diagonal.real > 0).all(), (diagonal.real < 0).all()
         full, positive, negative = map(bool, each(facts).min(0))
         most, least = each([sizes.max(initial=0), -sizes.min(initial=math.inf)]).max(0).tolist()
-        return full, positive or negative, most / -least or 1.0
+        return DiagonalFacts(full, positive or negative, most / -least or 1.0)
 
     @cached_property
     def value_bytes(self) -> float:

@@ -1,0 +1,43 @@
+"""Keeping factorisations within the memory that there is, and failing clearly beyond it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Final
+
+import numpy as np
+import psutil
+from scipy.linalg.blas import dtrsv
+
+from sparsekit.files._memory import available_memory
+
+# Twice the buffer that OpenBLAS maps at its first call.
+_ROOM_FOR_BLAS: Final = 1 << 26
+
+
+def default_budget() -> float:
+    """The bytes that factors may take if the caller names no `max_memory`."""
+    return float(min(psutil.virtual_memory().total / 4, available_memory() / 2))
+
+
+@contextmanager
+def calling_superlu() -> Iterator[None]:
+    """Raise `MemoryError` whenever SuperLU runs out, so that `RuntimeError` means a zero pivot."""
+    try:
+        _map_blas_buffer()
+        yield
+    # The SystemError comes when the count of the bytes that were wanted overflows an int.
+    except (MemoryError, RuntimeError, SystemError) as error:
+        if isinstance(error, RuntimeError) and "alloc" not in str(error).lower():
+            raise
+        raise MemoryError(
+            "there is not enough memory for the factors of A; free some, or use an iterative "
+            "method with the preconditioner 'amg' or 'jacobi'"
+        ) from error
+
+
+@cache
+def _map_blas_buffer() -> None:
+    """Under `ulimit -v`, SuperLU reserves all that it can, and OpenBLAS then retries for ever."""
+    np.empty(_ROOM_FOR_BLAS, np.uint8)  # Raises, where the call below would hang.
+    dtrsv(np.eye(2), np.ones(2))
