@@ -66,7 +66,7 @@ def bring(name: str, value: Any, A: System, backend: Backend) -> Rows:
         return as_array(name, value)
     rows = native_array(backend, name, value)
     rows = rows if is_judged_there else backend.to_host(rows)
-    if "float16" in str(rows.dtype):
+    if "float16" in str(rows.dtype):  # Also bfloat16, for which NumPy has no type.
         return cast(rows, np.dtype(np.float32))
     return rows if dtype_of(rows).kind in "fc" else cast(rows, np.dtype(np.float64))
 

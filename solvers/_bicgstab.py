@@ -5,10 +5,9 @@ H. A. van der Vorst, SIAM J. Sci. Stat. Comput. 13 (1992), 631-644.
 
 from collections.abc import Iterator
 from math import sqrt
-from typing import Any
 
 from sparsekit.kernels.interface import Array
-from sparsekit.solvers._krylov import Krylov
+from sparsekit.solvers._krylov import Krylov, Step
 from sparsekit.solvers._status import Status
 
 
@@ -36,8 +35,8 @@ class BiCGSTAB(Krylov):
             (rho,) = backend.carry((rho,), (next_rho,))
             yield squares, next_rho, alpha, omega
 
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
-        squares, rho, alpha, omega = values
-        norm = sqrt(squares)
-        broken = alpha == 0 or omega == 0 or abs(rho) <= self.eps**2 * norm
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
+        squares, rho, alpha, omega = step
+        norm = sqrt(squares[column])
+        broken = not (alpha[column] and omega[column]) or abs(rho[column]) <= self.eps**2 * norm
         return norm, Status.BREAKDOWN if broken else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from sparsekit.kernels.interface import Array, FusedSteps, Packed
 from sparsekit.solvers._diagonal import Diagonal
-from sparsekit.solvers._krylov import Krylov
+from sparsekit.solvers._krylov import Krylov, Step
 from sparsekit.solvers._status import Status
 
 
@@ -50,10 +50,11 @@ class CG(Krylov):
             (rho,) = backend.carry((rho,), (next_rho,))
             yield squares, curvature, alpha
 
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
-        squares, curvature, alpha = values
-        if alpha == 0:
-            return sqrt(squares), Status.BREAKDOWN
-        signs = curvature > 0, alpha > 0
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
+        squares, curvatures, alphas = step
+        norm, alpha = sqrt(squares[column]), float(alphas[column])
+        if alpha == 0.0:
+            return norm, Status.BREAKDOWN
+        signs = float(curvatures[column]) > 0.0, alpha > 0.0
         definite = self._signs.setdefault(column, signs) == signs
-        return sqrt(squares), None if definite else Status.INDEFINITE
+        return norm, None if definite else Status.INDEFINITE

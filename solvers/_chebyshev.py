@@ -14,7 +14,7 @@ import numpy as np
 
 from sparsekit.kernels.interface import Array, Backend, Vectors
 from sparsekit.solvers._diagonal import Diagonal
-from sparsekit.solvers._krylov import Action, Krylov
+from sparsekit.solvers._krylov import Action, Krylov, Step
 from sparsekit.solvers._status import Status
 
 
@@ -44,9 +44,10 @@ class ChebyshevIteration(Krylov):
             state = backend.carry(state, (alpha, (h / 2 * alpha) * (h / 2 * alpha)))
             yield (squares,)
 
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
         # An eigenvalue outside the interval makes the residual grow without bound.
-        size = sqrt(values[0])
+        (squares,) = step
+        size = sqrt(squares[column])
         return size, Status.INDEFINITE if size > 1e4 else None
 
 

@@ -42,7 +42,7 @@ def _advice(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> st
             "The true residual meets the tolerance, but the largest rows of A dominate it, and the "
             "others are not solved. Raise maxiter, or scale the rows of A and b to like sizes."
         )
-    usual = Status(column.status or "").advice
+    usual = column.outcome.advice
     if column.status not in _STUCK:
         return usual
     if column.is_inconsistent:

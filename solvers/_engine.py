@@ -25,7 +25,7 @@ from sparsekit.solvers._result import NOT_SET_UP, Attempt
 from sparsekit.solvers._rows import dtype_of
 from sparsekit.solvers._run import Setup
 from sparsekit.solvers._spectrum import estimate_spectrum
-from sparsekit.solvers._status import Status
+from sparsekit.solvers._status import SEVERITY, Status
 from sparsekit.solvers._strategy import Stage, Strategy
 from sparsekit.solvers._survey import Survey
 from sparsekit.solvers._system import System
@@ -146,7 +146,7 @@ class Engine:
                 column.status = Status.BREAKDOWN
             return Attempt(*names, 0, f"{NOT_SET_UP} ({error})")
         work.improve(setup, stage.horizon)
-        worst = max(range(len(columns)), key=lambda i: [None, *Status].index(columns[i].status))
+        worst = max(range(len(columns)), key=lambda i: SEVERITY[columns[i].outcome])
         column, (steps_before, residual_before) = columns[worst], before[worst]
         steps, rate = column.iterations - steps_before, None
         if column.too_slow and 0 < column.residual < 0.5 * residual_before:

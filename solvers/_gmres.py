@@ -14,7 +14,7 @@ import numpy as np
 
 from sparsekit.kernels.interface import Array, FusedSteps, Packed, Vectors
 from sparsekit.solvers._diagonal import Diagonal
-from sparsekit.solvers._krylov import Krylov
+from sparsekit.solvers._krylov import Krylov, Step
 from sparsekit.solvers._status import Status
 
 
@@ -54,7 +54,7 @@ class GMRES(Krylov):
     def steps(self) -> Iterator[tuple[Array, ...]]:
         backend, A, V, k = self.backend, self.A, self._V, self.shape[0]
         # T = (I + L)⁻¹ grows by a row at each step.
-        T = backend.to_device(np.tile(np.eye(self._restart, dtype=self.dtype), (k, 1, 1)))
+        T = backend.to_device(np.eye(self._restart, dtype=self.dtype)[None].repeat(k, 0))
         while True:
             for j in range(self._restart):
                 z = self.precondition(V[j], self._Z[j] if self._flexible else self._spare)
@@ -64,10 +64,10 @@ class GMRES(Krylov):
                 self._normalise(V[j + 1], squares)
                 yield h, squares
 
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
-        h, squares = values
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
+        h, squares = step
         problem = self._problems[column]
-        status = problem.extend(h, sqrt(squares), self.eps)
+        status = problem.extend(h[column], sqrt(squares[column]), self.eps)
         return problem.residual, status
 
     def solution(self) -> Vectors:

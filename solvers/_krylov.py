@@ -1,13 +1,16 @@
 """What the Krylov methods have in common: their operators, their workspace and their shape."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from sparsekit.kernels.interface import Array, Backend, FusedSteps, Vectors
 from sparsekit.solvers._status import Status
+
+Step: TypeAlias = Sequence[Sequence[Any]]
+"""The arrays that one step yielded, on the host, each with an item for every right-hand side."""
 
 
 class Action(Protocol):
@@ -53,8 +56,8 @@ class Krylov(ABC):
         return None
 
     @abstractmethod
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
-        """From a column's items of one step: its residual norm, and any reason to stop."""
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
+        """A column's residual norm after `step`, and any reason to stop."""
 
     @property
     def patience(self) -> int:

@@ -6,10 +6,9 @@ residual in the preconditioner's norm, so with one, the plain residual is carrie
 
 from collections.abc import Iterator
 from math import sqrt
-from typing import Any
 
 from sparsekit.kernels.interface import Array
-from sparsekit.solvers._krylov import Krylov
+from sparsekit.solvers._krylov import Krylov, Step
 from sparsekit.solvers._status import Status
 
 
@@ -61,8 +60,9 @@ class MINRES(Krylov):
             state = backend.carry(state, (beta, phi_bar, c, s, delta_bar, epsilon, beta * inverse))
             yield squares, beta_squared, scale, first_squares
 
-    def read(self, column: int, *values: Any) -> tuple[float, Status | None]:
-        squares, beta_squared, scale, first_squares = values
-        if beta_squared < 0 or first_squares < 0:
-            return sqrt(squares), Status.INDEFINITE
-        return sqrt(squares), Status.BREAKDOWN if scale == 0 else None
+    def read(self, step: Step, column: int) -> tuple[float, Status | None]:
+        squares, beta_squared, scale, first_squares = step
+        norm = sqrt(squares[column])
+        if beta_squared[column] < 0 or first_squares[column] < 0:
+            return norm, Status.INDEFINITE
+        return norm, None if scale[column] else Status.BREAKDOWN

@@ -41,6 +41,7 @@ class Column:
     status: Status | None = None
     runs: int = 0
     strikes: int = 0
+    """The runs in a row that have gained little or nothing."""
     too_slow: bool = False
     blown_up: bool = False
     """Whether the iterate has run off along a null vector of `A`."""
@@ -56,6 +57,12 @@ class Column:
         return len(self.history) - 1
 
     @property
+    def outcome(self) -> Status:
+        """The status, once there is one."""
+        assert self.status is not None
+        return self.status
+
+    @property
     def is_inconsistent(self) -> bool:
         """Whether it is known that no `x` meets the tolerance."""
         return self.least is not None and self.least > self.target
@@ -65,7 +72,8 @@ class Column:
 class Refinement:
     """`A x = b` for the rows of `b`. The rows of `x` hold a first guess, improved in place.
 
-    `strict` keeps trying at the rounding level, where otherwise the solve ends.
+    `strict` keeps trying at the rounding level, where otherwise the solve ends. `patient` is as in
+    `run`.
     """
 
     system: System
@@ -87,11 +95,11 @@ class Refinement:
         b_norms = list(map(norm, self.b))
         if math.inf in b_norms:
             raise ValueError("the norm of b overflows double precision; scale the system down")
-        self.x[[size == 0 for size in b_norms]] = 0
-        is_guessed = self.system.anywhere(self.x.any())
-        self._residuals = self.system.residual(self.b, self.x) if is_guessed else None
-        starts = b_norms if self._residuals is None else map(norm, self._residuals)
-        for b_norm, start in zip(b_norms, starts, strict=True):
+        if 0 in b_norms:
+            self.x[[size == 0 for size in b_norms]] = 0
+        self._residuals = self._true_residuals(slice(None))
+        for j, b_norm in enumerate(b_norms):
+            start = norm(self._residuals[j])
             column = Column(b_norm, max(self.atol, b_norm and self.rtol * b_norm), [start], start)
             column.status = self._settled(column)
             self.columns.append(column)
@@ -162,8 +170,7 @@ class Refinement:
 
     def _correct(self, setup: Setup, unsolved: list[int], horizon: int | None) -> None:
         """One run for the unsolved columns, and the verdict on it."""
-        rows = slice(None) if len(unsolved) == len(self.columns) else unsolved
-        columns = [self.columns[j] for j in unsolved]
+        rows, columns = self._rows(unsolved), [self.columns[j] for j in unsolved]
         courses = [
             Course(
                 c.residual,
@@ -175,20 +182,9 @@ class Refinement:
             for j, c in zip(unsolved, columns, strict=True)
         ]
 
-        def observe(corrections: Callable[[], Rows]) -> None:
-            if self.callback:
-                x = copy_of(self.x)
-                x[rows] += corrections()
-                self.callback(x)
-            if self.progress:
-                pairs = list(zip(columns, courses, strict=True))
-                self.progress(
-                    max(column.iterations + len(course.estimates) for column, course in pairs),
-                    max(course.estimates[-1] / column.b_norm for column, course in pairs),
-                )
-
-        watched = observe if self.callback or self.progress else None
-        candidates = run(setup, self._take_residuals(rows), courses, watched, self.patient)
+        is_watched = self.callback or self.progress
+        observe = partial(self._observe, unsolved, courses) if is_watched else None
+        candidates = run(setup, self._take_residuals(rows), courses, observe, self.patient)
         candidates += self.x[rows]
         candidates = cast(candidates, dtype_of(self.x))
         residuals = self.system.residual(self.b[rows], candidates)
@@ -198,12 +194,33 @@ class Refinement:
         if all(column.status is None for column in columns):
             self._residuals = residuals
 
+    def _rows(self, columns: list[int]) -> slice | list[int]:
+        """The index of some columns in `b` and `x`: if possible a slice, which copies nothing."""
+        return slice(None) if len(columns) == len(self.columns) else columns
+
+    def _observe(
+        self, running: list[int], courses: list[Course], corrections: Callable[[], Rows]
+    ) -> None:
+        """Show the caller a step of the run that the `running` columns are on."""
+        if self.callback:
+            x = copy_of(self.x)
+            x[self._rows(running)] += corrections()
+            self.callback(x)
+        if self.progress:
+            pairs = [(self.columns[j], course) for j, course in zip(running, courses, strict=True)]
+            self.progress(
+                max(column.iterations + len(course.estimates) for column, course in pairs),
+                max(course.estimates[-1] / column.b_norm for column, course in pairs),
+            )
+
     def _take_residuals(self, rows: Any) -> Rows:
         """The true residuals of the unsolved `rows`, for a run to use up."""
         residuals, self._residuals = self._residuals, None
+        is_current = residuals is not None and len(residuals) == len(self.unsolved)
+        return residuals if is_current else self._true_residuals(rows)
+
+    def _true_residuals(self, rows: Any) -> Rows:
         x = self.x[rows]
-        if residuals is not None and len(residuals) == len(x):
-            return residuals
         if self.system.anywhere(x.any()):
             return self.system.residual(self.b[rows], x)
         return cast(self.b[rows], double_of(dtype_of(x)), copy=True)

@@ -6,7 +6,7 @@ from typing import Any, Final
 import numpy as np
 
 from sparsekit._extras import require
-from sparsekit.solvers._status import Status
+from sparsekit.solvers._status import SEVERITY, Status
 
 NOT_SET_UP: Final = "could not be set up"
 
@@ -104,8 +104,7 @@ class SolveResult:
         if not statuses:
             return "There were no right-hand sides."
         steps, residuals = np.atleast_1d(self.iterations, self.residual)
-        rank = list(Status).index
-        worst = max(range(len(statuses)), key=lambda j: (rank(statuses[j]), residuals[j]))
+        worst = max(range(len(statuses)), key=lambda j: (SEVERITY[statuses[j]], residuals[j]))
         solver = _describe(self.method, self.preconditioner)
         text = (
             f"{solver}: {statuses[worst]} after {_steps(steps[worst])}, relative residual "

@@ -30,8 +30,8 @@ def beside(rows: Rows, array: NDArray[Any]) -> Rows:
 
 def dtype_of(rows: Rows) -> np.dtype[Any]:
     """The NumPy type of the elements."""
-    dtype: np.dtype[Any] = rows.dtype if is_on_host(rows) else np.dtype(str(rows.dtype)[6:])
-    return dtype
+    dtype = rows.dtype
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).removeprefix("torch."))
 
 
 def double_of(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -17,8 +17,10 @@ from sparsekit.solvers._system import ScaledAction
 
 # A stage shows its rate for a third of its horizon before it is judged, or for this long.
 _LONGEST_TRIAL: Final = 3000
+# The rate of convergence is looked at once in so many steps.
+_CHECKED_EVERY: Final = 10
 # When so many steps gain less than a digit, it pays to ask whether there is a solution at all.
-_SUSPICIOUS: Final = 1000
+_SUSPICIOUS: Final = 100 * _CHECKED_EVERY
 
 Observer: TypeAlias = Callable[[Callable[[], Rows]], None]
 """Called after each step with a function that forms the corrections so far, at some cost."""
@@ -87,17 +89,23 @@ def run(
     fused = method.fuse(min(watch.low_enough for watch in watches.values()))
     fused = fused or backend.replay(method.steps(), method.period)
     take, taken = fused.run if fused else partial(backend.run, method.steps()), 0
+    pace, prepare, read = fused or backend, method.prepare, method.read
     while True:
-        nearest_limit = min(watch.course.limit for watch in watches.values())
+        running = list(watches.items())
+        nearest_limit = min(watch.course.limit for _, watch in running)
         stopped: list[int] = []
+        # On a small system a step takes some 10 µs, so this loop keeps its calls few.
         while not stopped:
-            batch = 1 if observe else (fused or backend).steps_per_read
-            count = min(batch, nearest_limit - taken, method.prepare(taken) or batch)
+            count, most = 1 if observe else pace.steps_per_read, prepare(taken)
+            if count > 1:
+                count = min(count, nearest_limit - taken, most or count)
             taken += count
-            for values in take(count):
-                for j, items in enumerate(zip(*values, strict=True)):
-                    if courses[j].status is None and watches[j].see(*method.read(j, *items)):
-                        stopped.append(j)
+            for step in take(count):
+                for j, watch in running:
+                    if j not in stopped:
+                        estimate, trouble = read(step, j)
+                        if watch.see(estimate, trouble):
+                            stopped.append(j)
             if observe:
                 observe(corrections)
         if len(stopped) == len(watches):
@@ -124,31 +132,38 @@ class _Watch:
         self._milestone = start
 
     def see(self, estimate: float, trouble: Status | None) -> bool:
-        """Record a step, and return whether it was the last. Success outranks every other end."""
+        """Record a step, and return whether it was the last."""
         course = self.course
         course.estimates.append(estimate * self._unit)
         steps = len(course.estimates)
         if estimate < 0.99 * self._best:
             self._best, self._deadline = estimate, steps + self._patience
-        if estimate <= self._goal:
-            course.status = Status.CONVERGED
-        elif not estimate < math.inf:
-            course.status = Status.NON_FINITE
-        elif trouble and not (self._patient and trouble is Status.INDEFINITE):
-            course.status = trouble
-        elif estimate <= self._least:
-            course.status = Status.PRECISION_LIMIT
-        elif steps >= course.limit:
-            course.status = Status.ITERATION_LIMIT
-        elif (
-            steps >= self._deadline
-            or estimate > self._most
-            or (steps % _SUSPICIOUS == 0 and self._is_hopeless())
-        ):
-            course.status = Status.STAGNATED
-        elif course.horizon and steps % 10 == 0 and self._is_too_slow(steps, course.horizon):
-            course.status, course.too_slow = Status.STAGNATED, True
+        is_plain = self.low_enough < estimate <= self._most and trouble is None
+        if is_plain and steps % _CHECKED_EVERY and steps < course.limit and steps < self._deadline:
+            return False
+        course.status = self._ending(estimate, trouble, steps)
         return course.status is not None
+
+    def _ending(self, estimate: float, trouble: Status | None, steps: int) -> Status | None:
+        """Why the run ends here, if it does. Success outranks every other end."""
+        course = self.course
+        if estimate <= self._goal:
+            return Status.CONVERGED
+        if not estimate < math.inf:
+            return Status.NON_FINITE
+        if trouble and not (self._patient and trouble is Status.INDEFINITE):
+            return trouble
+        if estimate <= self._least:
+            return Status.PRECISION_LIMIT
+        if steps >= course.limit:
+            return Status.ITERATION_LIMIT
+        if steps >= self._deadline or estimate > self._most:
+            return Status.STAGNATED
+        if steps % _SUSPICIOUS == 0 and self._is_hopeless():
+            return Status.STAGNATED
+        if course.horizon and steps % _CHECKED_EVERY == 0:
+            course.too_slow = self._is_too_slow(steps, course.horizon)
+        return Status.STAGNATED if course.too_slow else None
 
     def _is_hopeless(self) -> bool:
         before, self._milestone, ask = self._milestone, self._best, self.course.is_hopeless

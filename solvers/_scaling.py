@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import numpy as np
 from scipy.linalg.blas import dnrm2, dznrm2
@@ -10,6 +10,8 @@ from scipy.linalg.blas import dnrm2, dznrm2
 from sparsekit.solvers._rows import Rows, dtype_of, is_on_host, to_host
 
 _Kind = TypeVar("_Kind", bound=Rows)
+# Two to this power, and its reciprocal, are normal numbers even in single precision.
+_SAFE_POWER: Final = 126
 
 
 def norm(vector: Rows) -> float:
@@ -27,11 +29,11 @@ def norm(vector: Rows) -> float:
 
 def largest(array: Rows) -> float:
     """The largest real or imaginary part by size, or NaN if there is one, with no temporary."""
-    parts = (array.real, array.imag) if dtype_of(array).kind == "c" else (array,)
     if 0 in array.shape:
         return 0.0
-    extremes = [float(pick()) for part in parts for pick in (part.min, part.max)]
-    return math.nan if any(map(math.isnan, extremes)) else max(map(abs, extremes))
+    if dtype_of(array).kind == "c":
+        return float(np.maximum(largest(array.real), largest(array.imag)))
+    return max(float(array.max()), -float(array.min()))  # A NaN makes both NaN.
 
 
 def exponent(size: float) -> int:
@@ -41,15 +43,15 @@ def exponent(size: float) -> int:
 
 def taming_exponent(size: float, dtype: np.dtype[Any]) -> int:
     """The power of two that brings `size` near 1, or 0 if its square is already safe in `dtype`."""
-    return -exponent(size) if abs(exponent(size)) > np.finfo(dtype).maxexp // 8 else 0
+    power = -exponent(size)
+    return power if abs(power) > np.finfo(dtype).maxexp // 8 else 0
 
 
 def scale_by(array: _Kind, power: int) -> _Kind:
     """Multiply a floating-point array by `2**power` in place, and return it."""
     # In steps, since 2**power itself need not fit the type.
-    most = np.finfo(dtype_of(array)).maxexp - 2
     while power:
-        step = max(-most, min(power, most))
+        step = max(-_SAFE_POWER, min(power, _SAFE_POWER))
         array *= 2.0**step
         power -= step
     return array

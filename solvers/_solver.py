@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit._dense import as_array, eager
 from sparsekit._extras import is_tensor
@@ -19,6 +18,7 @@ from sparsekit.solvers._light_rows import solve_light_rows
 from sparsekit.solvers._progress import progress_bar
 from sparsekit.solvers._refinement import Refinement
 from sparsekit.solvers._result import ConvergenceError, SolveResult
+from sparsekit.solvers._rows import Rows
 from sparsekit.solvers._source import Source
 from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._status import Status
@@ -80,7 +80,7 @@ class FixedSolver:
         dtype = _arguments.solution_dtype(system, engine.given, rhs)
         rtol = _arguments.default_rtol(dtype) if self._rtol is None else self._rtol
 
-        def shaped(rows: NDArray[Any]) -> Any:
+        def shaped(rows: Rows) -> Any:
             return _arguments.hand_back(b, rows[0] if rhs.ndim == 1 else rows.T, backend)
 
         bar = self._progress_bar(rtol) if progress else nullcontext()

@@ -1,5 +1,6 @@
 """A sparse matrix or an Operator as a `System`: packed on the device, and judged as stored."""
 
+import copy
 import zlib
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from sparsekit._multiply import host_product
 from sparsekit._operator import Operator
-from sparsekit._validation import check_structure
+from sparsekit._validation import check_lengths, check_structure
 from sparsekit.kernels.host import plain
 from sparsekit.kernels.interface import Backend, HostMatrix, Packed
 from sparsekit.solvers._rows import Rows, cast, double_of, dtype_of, is_on_host
@@ -17,11 +18,14 @@ from sparsekit.solvers._system import ScaledAction, System, check_finite, stack
 
 
 class SparseSystem(System):
-    """A SciPy matrix. If it is an Operator's, that Operator's packing is used where it fits."""
+    """A SciPy matrix. If it is an Operator's, that Operator's packing is used where it fits.
+
+    The caller can edit the matrix at any time, so whatever reads its pattern checks that first.
+    """
 
     def __init__(self, name: str, matrix: Any, operator: Operator | None = None) -> None:
         super().__init__(name, matrix.shape, matrix.dtype)
-        check_structure(matrix)
+        check_lengths(matrix)
         self.matrix, self._operator = matrix, operator
         self._largest = check_finite(f"{name}.data", matrix.data)
         self._entries = None
@@ -55,6 +59,7 @@ class SparseSystem(System):
 
     def fingerprint(self) -> object:
         matrix = self.matrix
+        check_structure(matrix)
         arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
         sums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
         return matrix.format, matrix.data.shape, sums
@@ -86,8 +91,8 @@ class SparseSystem(System):
         return residual
 
     def magnitudes(self, x: NDArray[Any]) -> NDArray[Any]:
-        sizes = np.abs(self.matrix.data.astype(x.dtype, copy=False))
-        return host_product(self.matrix._with_data(sizes, copy=False), np.abs(x).astype(float))
+        sizes = with_data(self.matrix, np.abs(self.matrix.data.astype(x.dtype, copy=False)))
+        return host_product(sizes, np.abs(x).astype(float))
 
     def diagonal(self) -> NDArray[Any]:
         check_structure(self.matrix)
@@ -117,6 +122,13 @@ class ScaledMatrix:
     def __init__(self, packed: Packed, power: int, size: int) -> None:
         self.packed, self.power, self.size = packed, power, size
         self.apply = packed.apply
+
+
+def with_data(matrix: Any, data: NDArray[Any]) -> Any:
+    """`matrix` with other `data` on the same index arrays, without SciPy's slow constructor."""
+    other = copy.copy(matrix)
+    other.data = data
+    return other
 
 
 def canonical(matrix: HostMatrix) -> HostMatrix:

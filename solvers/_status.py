@@ -1,6 +1,7 @@
 """The ways in which a solve can end, and what to do about each."""
 
 from enum import StrEnum
+from typing import Final
 
 
 class Status(StrEnum):
@@ -27,7 +28,10 @@ class Status(StrEnum):
         return _ADVICE[self]
 
 
-_ADVICE = {
+SEVERITY: Final = {status: rank for rank, status in enumerate(Status)}
+"""For picking the worst of several outcomes."""
+
+_ADVICE: Final = {
     Status.CONVERGED: "The true residual meets the tolerance.",
     Status.PRECISION_LIMIT: (
         "Rounding alone puts the tolerance out of reach, and x is as good as its type allows. "

@@ -14,6 +14,7 @@ from sparsekit.kernels.cpu import factors
 from sparsekit.kernels.interface import HostMatrix
 from sparsekit.solvers._memory import calling_superlu, default_budget
 from sparsekit.solvers._scaling import norm
+from sparsekit.solvers._sparse_system import with_data
 from sparsekit.solvers._system import System
 
 # Asking the system how much memory is left takes about as long as a small solve.
@@ -169,7 +170,10 @@ class Survey:
 
     @cached_property
     def _parts(self) -> NDArray[Any]:
-        return np.asarray(connected_components(self.system.entries() != 0, directed=False)[1])
+        """For each unknown, the number of the connected part that it is in."""
+        matrix = self.system.entries()
+        graph = with_data(matrix, np.ones(matrix.nnz)) if matrix.data.all() else matrix != 0
+        return np.asarray(connected_components(graph, connection="weak")[1])
 
 
 def _elimination_graph(matrix: HostMatrix, pivots_stay: bool) -> HostMatrix:

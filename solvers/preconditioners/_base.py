@@ -15,6 +15,7 @@ from sparsekit.kernels.interface import Backend, HostMatrix, Vectors
 from sparsekit.solvers._arguments import as_system
 from sparsekit.solvers._krylov import Action
 from sparsekit.solvers._scaling import largest, scale_by, taming_exponent
+from sparsekit.solvers._sparse_system import with_data
 from sparsekit.solvers._system import System
 
 
@@ -114,7 +115,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
             )
         power = taming_exponent(largest(matrix.data), np.dtype(np.float32))
         if power:
-            matrix = matrix._with_data(scale_by(matrix.data.copy(), power), copy=False)
+            matrix = with_data(matrix, scale_by(matrix.data.copy(), power))
         return matrix, power
 
     def _diagonal(self, diagonal: NDArray[Any] | None) -> NDArray[Any]:

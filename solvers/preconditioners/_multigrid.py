@@ -1,5 +1,6 @@
 """Algebraic multigrid: a V-cycle of products and Chebyshev smoothers, so it runs on any device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Self
@@ -14,7 +15,7 @@ from sparsekit.solvers import _arguments
 from sparsekit.solvers._chebyshev import Polynomial
 from sparsekit.solvers._diagonal import Diagonal
 from sparsekit.solvers._krylov import Action
-from sparsekit.solvers._scaling import scale_by
+from sparsekit.solvers._scaling import norm, scale_by
 from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners._base import Placed, Preconditioner, unknowns_per_node
 from sparsekit.solvers.preconditioners._hierarchy import COARSEST, Level, build_levels
@@ -134,7 +135,13 @@ def _pseudo_inverse(level: Level, dtype: np.dtype[Any]) -> HostMatrix:
     root = np.sqrt(np.abs(level.inverse_diagonal))
     scale = np.outer(root, root)
     cutoff = 1e-6 if dtype.char in "fF" else 1e-11
-    return scipy.sparse.csr_array(scipy.linalg.pinv(level.A.toarray() * scale, rtol=cutoff) * scale)
+    scaled = level.A.toarray() * scale
+    # The SVD is left for singular matrices: its BLAS threads take seconds on a busy machine.
+    with suppress(np.linalg.LinAlgError):
+        inverse = np.linalg.inv(scaled)
+        if norm(scaled.ravel()) * norm(inverse.ravel()) * cutoff < 1:
+            return scipy.sparse.csr_array(inverse * scale)
+    return scipy.sparse.csr_array(scipy.linalg.pinv(scaled, rtol=cutoff) * scale)
 
 
 @dataclass(frozen=True)

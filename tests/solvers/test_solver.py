@@ -128,6 +128,18 @@ def test_bad_arguments_are_refused_before_any_step(options, error, message):
         sk.solve(**{"A": S, "b": ONES, "callback": pytest.fail, **options})
 
 
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "bsr"])
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "cg"}, {"method": "cg", "preconditioner": None}]
+)
+def test_an_index_out_of_range_is_refused(format, options):
+    A = S.asformat(format, copy=True)
+    (A.col if format == "coo" else A.indices)[7] = 10**6
+    for call in lambda: sk.solve(A, ONES, **options), lambda: sk.Solver(A, **options):
+        with pytest.raises(ValueError, match=r"\[7\] is 1000000"):
+            call()
+
+
 def test_progress_and_plot(capsys):
     result = sk.solve(S, np.stack([ONES, np.arange(30)], 1), method="cg", progress=True)
     assert "100%" in capsys.readouterr().err
