@@ -51,8 +51,8 @@ class _Solution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (values, x), A, values_grad = ctx.saved_tensors, ctx.A, None
-        A = A if values is None else A.with_values(values)
+        values, x = ctx.saved_tensors
+        A = ctx.A if values is None else ctx.A.with_values(values)
         if grad.isfinite().all():
             result = ctx.solve(A.H if isinstance(A, Operator) else A, grad)
             if not np.isin(result.status, ("converged", "precision_limit")).all():
@@ -60,6 +60,7 @@ class _Solution(torch.autograd.Function):
             y = result.x
         else:  # Loss scaling overflows on purpose, and expects to find that in the gradients.
             y = torch.full_like(grad, torch.nan)
+        values_grad = None
         if ctx.needs_input_grad[0]:
             left, right = (y[:, None], x[:, None]) if x.ndim == 1 else (y, x)
             samples = sddmm(A, -left, right.conj()).values.to(values.device)

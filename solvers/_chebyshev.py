@@ -8,7 +8,7 @@ Parallel Comput. 28 (2002), 263-283.
 
 from collections.abc import Iterator
 from math import sqrt
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from sparsekit.kernels.interface import Array, Backend, Vectors
 from sparsekit.solvers._diagonal import Diagonal
 from sparsekit.solvers._krylov import Action, Krylov, Step
 from sparsekit.solvers._status import Status
+
+# The residual starts near 1, and an eigenvalue outside the interval makes it grow without bound.
+_DIVERGED: Final = 1e4
 
 
 class ChebyshevIteration(Krylov):
@@ -45,10 +48,9 @@ class ChebyshevIteration(Krylov):
             yield (squares,)
 
     def read(self, step: Step, column: int) -> tuple[float, Status | None]:
-        # An eigenvalue outside the interval makes the residual grow without bound.
         (squares,) = step
         size = sqrt(squares[column])
-        return size, Status.INDEFINITE if size > 1e4 else None
+        return size, Status.INDEFINITE if size > _DIVERGED else None
 
 
 class Polynomial:

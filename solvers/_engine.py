@@ -24,13 +24,12 @@ from sparsekit.solvers._refinement import Refinement
 from sparsekit.solvers._result import NOT_SET_UP, Attempt
 from sparsekit.solvers._rows import dtype_of
 from sparsekit.solvers._run import Setup
-from sparsekit.solvers._spectrum import estimate_spectrum
+from sparsekit.solvers._spectrum import SAFETY, estimate_spectrum
 from sparsekit.solvers._status import SEVERITY, Status
 from sparsekit.solvers._strategy import Stage, Strategy
 from sparsekit.solvers._survey import Survey
 from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners import BY_NAME, Preconditioner
-from sparsekit.solvers.preconditioners._polynomial import SAFETY
 from sparsekit.solvers.preconditioners._superlu import CompleteLU
 
 METHODS: Final = ("auto", "cg", "gmres", "bicgstab", "minres", "chebyshev", "direct")
@@ -60,6 +59,7 @@ class Engine:
         self.survey = self.survey_type(system, max_bytes)
         self.method, self.restart = method, restart
         self.given: Preconditioner | System | None = None
+        """The caller's own preconditioner, if it is not a name."""
         self.preconditioner = self._take_preconditioner(preconditioner)
         if method == "direct":
             if self.preconditioner not in ("auto", None):
@@ -121,6 +121,7 @@ class Engine:
         return attempts
 
     def _stages(self, strategy: Strategy) -> Iterator[Stage]:
+        """What last succeeded, and then the strategy's stages, without taking that one twice."""
         first = self._last_success
         if first:
             yield first
@@ -129,6 +130,7 @@ class Engine:
                 yield stage
 
     def _attempt(self, stage: Stage, work: Refinement, strategy: Strategy) -> Attempt:
+        """Set a stage up and run it on the unsolved columns. The worst of them is reported."""
         backend, columns = self._backend_for(stage), [work.columns[j] for j in work.unsolved]
         before = [(column.iterations, column.residual) for column in columns]
         names = stage.method, stage.preconditioner, backend.name, stage.reason
@@ -160,7 +162,7 @@ class Engine:
 
     def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
         if (setup := self._setups.get((stage, dtype))) is None:
-            M, A = self._place(stage, backend, dtype), self.system.on(backend, dtype)
+            M, A = self._place_preconditioner(stage, backend, dtype), self.system.on(backend, dtype)
             methods: dict[str, Callable[..., Krylov]] = {
                 "cg": CG,
                 "gmres": partial(GMRES, restart=self.restart),
@@ -174,9 +176,10 @@ class Engine:
             setup = self._setups[stage, dtype] = Setup(methods[stage.method], backend, dtype, A, M)
         return setup
 
-    def _place(
+    def _place_preconditioner(
         self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
     ) -> Callable[[int], Action] | None:
+        """The stage's preconditioner on the device, as `Setup.M`."""
         if isinstance(self.given, System):
             action = self.given.on(backend, dtype)
             return lambda _: action

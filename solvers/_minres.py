@@ -28,6 +28,7 @@ class MINRES(Krylov):
         first_squares = backend.dot(u, self.precondition(u, z)).real
 
         beta = abs(first_squares) ** 0.5
+        # Arithmetic on beta makes each scalar a new array on the device, for `carry` to write to.
         state = beta, beta * 1, beta * 0 - 1, *(beta * 0 for _ in range(4))
         while True:
             beta, phi_bar, c, s, delta_bar, epsilon, growth = state

@@ -85,7 +85,16 @@ def power_iteration(
     device : str, optional
         Where to iterate. By default an Operator's own device, and otherwise ``"cpu"``.
     check : bool
-        Whether missing the tolerance raises `ConvergenceError`.
+        Whether missing the tolerance raises.
+
+    Returns
+    -------
+    EigenResult
+
+    Raises
+    ------
+    ConvergenceError
+        If the tolerance is missed and `check` is true. Its ``result`` holds how far it got.
 
     Examples
     --------

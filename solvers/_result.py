@@ -58,6 +58,8 @@ class SolveResult:
     x : array or tensor
         The solution, shaped like `b`. After a failure, the best iterate that was checked; at the
         iteration limit, the latest one.
+    converged : bool
+        Whether the true residual meets the tolerance.
     status : Status
         How the solve ended.
     iterations : int
@@ -73,6 +75,8 @@ class SolveResult:
         Its preconditioner: a name, ``"custom"`` for the caller's own, or None.
     attempts : tuple of Attempt
         What was tried, in order, and why.
+    message : str
+        The outcome in words, with the next step to take.
 
     Examples
     --------

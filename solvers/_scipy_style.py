@@ -53,6 +53,21 @@ def cg(
 ) -> Answer:
     """Solve a Hermitian definite system by conjugate gradients, like `scipy.sparse.linalg.cg`.
 
+    Parameters
+    ----------
+    A : sparse matrix, Operator, array or linear operator
+        Square. An Operator iterates on its own device.
+    b, x0 : array_like
+        The right-hand side and the first guess, of shape (n,) or (n, 1).
+    rtol, atol : float
+        The solve has converged when ``‖b − A x‖ ≤ max(rtol ‖b‖, atol)``.
+    maxiter : int, optional
+        The most steps to take, by default 10 n.
+    M : matrix or linear operator, optional
+        An approximation to the inverse of `A`.
+    callback : callable, optional
+        Called after each step with a copy of the current `x`.
+
     Returns
     -------
     x : ndarray
@@ -82,7 +97,17 @@ def bicgstab(
     M: Any = None,
     callback: Callback = None,
 ) -> Answer:
-    """Solve a general system, like `scipy.sparse.linalg.bicgstab`. It returns what `cg` does.
+    """Solve a general system, like `scipy.sparse.linalg.bicgstab`.
+
+    Parameters
+    ----------
+    A, b, x0, rtol, atol, maxiter, M, callback
+        As for `cg`.
+
+    Returns
+    -------
+    x, info
+        As for `cg`.
 
     Examples
     --------
@@ -109,8 +134,24 @@ def minres(
 ) -> Answer:
     """Solve the Hermitian system ``(A − shift I) x = b``, like `scipy.sparse.linalg.minres`.
 
-    It returns what `cg` does. SciPy's measures the residual against ``‖A‖ ‖x‖``; this one measures
-    it against ``‖b‖``, and so may take more steps for the same `rtol`.
+    SciPy's measures the residual against ``‖A‖ ‖x‖``; this one measures it against ``‖b‖``, and so
+    may take more steps for the same `rtol`.
+
+    Parameters
+    ----------
+    A, b, x0, rtol, maxiter, M, callback
+        As for `cg`, but `maxiter` is 5 n by default, and `M` must be positive definite.
+    shift : float
+        What to subtract from the diagonal of `A`.
+    show : bool
+        Whether to print a line about the outcome.
+    check : bool
+        Whether to raise `ValueError` if `A` or `M` is not Hermitian.
+
+    Returns
+    -------
+    x, info
+        As for `cg`.
 
     Examples
     --------
@@ -145,8 +186,19 @@ def gmres(
 ) -> Answer:
     """Solve a general system, like `scipy.sparse.linalg.gmres`.
 
-    As there, `M` is applied on the left, `restart` is 20 by default, and `maxiter` counts cycles,
-    except with a ``"legacy"`` callback, when it counts steps.
+    Parameters
+    ----------
+    A, b, x0, rtol, atol, M
+        As for `cg`. `M` is applied on the left.
+    restart : int, optional
+        The steps in one cycle, by default 20.
+    maxiter : int, optional
+        The most cycles to take, by default 10 n. With a ``"legacy"`` callback it counts steps.
+    callback : callable, optional
+        Called as `callback_type` says.
+    callback_type : {"x", "pr_norm", "legacy"}, optional
+        ``"x"`` passes the iterate after each cycle. The others pass the norm of the preconditioned
+        residual, over ``‖b‖``, after each step. The default is ``"legacy"``, with a warning.
 
     Returns
     -------
@@ -213,7 +265,12 @@ class _Problem:
         callback = _arguments.callback(callback)
         with np.errstate(all="ignore"):
             work = Refinement(
-                *(self.A, self.b, self.x, self.rtol, self.atol, self.limit(maxiter)),
+                self.A,
+                self.b,
+                self.x,
+                self.rtol,
+                self.atol,
+                self.limit(maxiter),
                 strict=True,
                 patient=True,
                 callback=callback and (lambda rows: callback(rows[0])),

@@ -48,7 +48,9 @@ class FixedSolver:
     ) -> None:
         self._rtol = None if rtol is None else _arguments.tolerance("rtol", rtol)
         self._atol, self._check = _arguments.tolerance("atol", atol), bool(check)
-        room = None if max_memory is None else 1e6 * _arguments.tolerance("max_memory", max_memory)
+        max_bytes = (
+            None if max_memory is None else 1e6 * _arguments.tolerance("max_memory", max_memory)
+        )
         self._source = Source(A)
         A = self._source.detached
         backend = get_backend(_arguments.device_for(A, device))
@@ -56,7 +58,9 @@ class FixedSolver:
         steps = max(10 * system.n, 5000) if maxiter is None else maxiter
         self._maxiter = _arguments.count("maxiter", steps, 0)
         restart = _arguments.count("restart", restart, 1)
-        self._engine = self._engine_type(system, backend, method, preconditioner, restart, room)
+        self._engine = self._engine_type(
+            system, backend, method, preconditioner, restart, max_bytes
+        )
         self._max_memory, self._given = max_memory, preconditioner
         self._remember(system)
 
@@ -143,10 +147,14 @@ class FixedSolver:
 class Solver(FixedSolver):
     """A solver that is set up once for a matrix, and then solves for any number of `b`.
 
-    The arguments are those of `solve`. The first solve packs the matrix and builds the
-    preconditioner; later ones reuse both, and ``"auto"`` starts with what last succeeded. Every
-    answer is checked against `A` as it then stands, so call `update` after changing it. One Solver
-    can serve several threads at once.
+    The first solve packs the matrix and builds the preconditioner; later ones reuse both, and
+    ``"auto"`` starts with what last succeeded. Every answer is checked against `A` as it then
+    stands, so call `update` after changing it. One Solver can serve several threads at once.
+
+    Parameters
+    ----------
+    A, method, preconditioner, rtol, atol, maxiter, restart, max_memory, device, check
+        As for `sparsekit.solve`.
 
     Examples
     --------
@@ -177,6 +185,11 @@ class Solver(FixedSolver):
         keep_preconditioner : bool
             Go on with the preconditioner or the factors of the earlier values, which saves their
             set-up and costs iterations. One that the caller built is always kept.
+
+        Raises
+        ------
+        ValueError
+            If `A` has another shape, or holds an infinity or NaN. The Solver stays as it was.
         """
         earlier = self._engine.system
         if isinstance(self._source.A, Operator) and is_tensor(A) and _are_values(A):
@@ -268,6 +281,8 @@ def solve(
         If the solve fails and `check` is true. Its ``result`` holds how far it got.
     ValueError
         Before any step, if the shapes disagree or the input holds an infinity or NaN.
+    MemoryError
+        If a method or preconditioner that was named does not fit. ``"auto"`` tries the next.
 
     Examples
     --------

@@ -1,11 +1,16 @@
 """Estimates of the extreme eigenvalues of a preconditioned Hermitian definite matrix."""
 
+from typing import Final
+
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
 from sparsekit.kernels.interface import Backend
 from sparsekit.solvers._cg import CG
 from sparsekit.solvers._krylov import Action
+
+SAFETY: Final = 1.1
+"""Widens the estimates: they are from inside, and beyond its interval a polynomial explodes."""
 
 
 def estimate_spectrum(

@@ -18,7 +18,7 @@ _INSTANT, _QUICK, _BEARABLE = 3e7, 2e10, 3e11
 # Operations for each unknown: a band of half-width 16, as cheap as 100 Krylov steps.
 _NARROW: Final = 512
 # About what a multigrid set-up and solve cost, in steps of CG with Jacobi.
-_SET_UP: Final = 750
+_MULTIGRID_SET_UP: Final = 750
 # The same for the incomplete factorisations of an indefinite matrix, which often fail besides.
 _ILU_SET_UP: Final = 6000
 # Beyond this size, finding out what the factors would cost takes seconds itself.
@@ -97,7 +97,7 @@ class Strategy:
         if not upgradable or (method == "cg" and not survey.may_be_definite):
             yield self._cheapest(method, None)
             return
-        yield self._cheapest(method, _SET_UP if survey.n >= _LARGE else 400)
+        yield self._cheapest(method, _MULTIGRID_SET_UP if survey.n >= _LARGE else 400)
         yield from self._for_definite() if method == "cg" else self._for_general(method)
 
     def _free_choice(self) -> Iterator[Stage]:
@@ -110,7 +110,7 @@ class Strategy:
         large = survey.n >= _LARGE
         if self._can_factor_at_once():
             yield from self._direct("small or narrow, so the factors are cheap")
-        horizon = _SET_UP if large or not self._on_host else 150
+        horizon = _MULTIGRID_SET_UP if large or not self._on_host else 150
         if survey.may_be_definite:
             yield self._cheapest("cg", horizon)
         if survey.hermitian and (self._indefinite or not survey.may_be_definite):

@@ -18,8 +18,7 @@ from sparsekit.kernels.cpu import products
 from sparsekit.kernels.cpu.pool import get_num_threads
 from sparsekit.kernels.interface import HostMatrix
 from sparsekit.solvers._diagonal import Diagonal
-from sparsekit.solvers._spectrum import estimate_spectrum
-from sparsekit.solvers.preconditioners._polynomial import SAFETY
+from sparsekit.solvers._spectrum import SAFETY, estimate_spectrum
 
 COARSEST: Final = 300
 """A level of at most so many unknowns is inverted outright."""

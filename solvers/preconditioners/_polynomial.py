@@ -1,6 +1,6 @@
 """The Chebyshev polynomial preconditioner."""
 
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
@@ -8,12 +8,9 @@ from sparsekit.kernels.interface import Backend
 from sparsekit.solvers import _arguments
 from sparsekit.solvers._chebyshev import Polynomial
 from sparsekit.solvers._diagonal import Diagonal
-from sparsekit.solvers._spectrum import estimate_spectrum
+from sparsekit.solvers._spectrum import SAFETY, estimate_spectrum
 from sparsekit.solvers.preconditioners._base import Placed, Preconditioner
 from sparsekit.solvers.preconditioners._jacobi import centred_inverse
-
-# The top of the spectrum is estimated from inside, and beyond the interval the polynomial explodes.
-SAFETY: Final = 1.1
 
 
 class Chebyshev(Preconditioner):

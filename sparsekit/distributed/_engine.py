@@ -18,6 +18,7 @@ from sparsekit.solvers._strategy import Stage, Strategy
 from sparsekit.solvers._system import System
 from sparsekit.solvers.preconditioners import BY_NAME
 
+# The steps that a method without a preconditioner gets, once all the preconditioners have failed.
 _LAST_HORIZON: Final = 3000
 
 
@@ -38,7 +39,7 @@ class SpreadEngine(Engine):
     def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
         return replace(super()._setup(stage, backend, dtype), backend=self.system.spanning(backend))
 
-    def _place(
+    def _place_preconditioner(
         self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
     ) -> Callable[[int], Action] | None:
         """Each block's preconditioner has its own scale, and is brought to that of the matrix."""

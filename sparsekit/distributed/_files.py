@@ -42,7 +42,21 @@ def load(
     """Read a square CSR or CSC matrix from HDF5, each rank taking rows of about equal cost.
 
     From CSR a rank reads its own rows and nothing else. From CSC it keeps only those, but has to
-    stream the whole file. The arguments are those of `sparsekit.load`.
+    stream the whole file.
+
+    Parameters
+    ----------
+    path, name, orientation, shape, follow_external
+        As for `sparsekit.load`.
+
+    Returns
+    -------
+    DistributedMatrix
+
+    Raises
+    ------
+    ValueError
+        On every rank, if the matrix is not square, or is in a form that cannot be read in parts.
 
     Examples
     --------
@@ -67,6 +81,17 @@ def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> 
 
     From a dense array in HDF5 nothing else is read. Any other file is read whole by every rank.
 
+    Parameters
+    ----------
+    path, name
+        As for `sparsekit.load`.
+    A : DistributedMatrix
+        It says which rows are this rank's.
+
+    Returns
+    -------
+    ndarray
+
     Examples
     --------
     >>> import tempfile, scipy.sparse, sparsekit as sk
@@ -84,9 +109,16 @@ def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> 
 def save_vector(
     path: str | os.PathLike[str], x: Any, name: str | None = None, **options: Any
 ) -> None:
-    """Write a vector of which each rank has its rows. The options are those of `sparsekit.save`.
+    """Write a vector of which each rank has its rows.
 
     Rank 0 gathers it and replaces the file all at once, so no failure leaves a part of it.
+
+    Parameters
+    ----------
+    path, name, **options
+        As for `sparsekit.save`.
+    x : array_like or tensor
+        This rank's rows.
 
     Examples
     --------

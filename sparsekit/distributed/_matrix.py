@@ -115,6 +115,10 @@ def gather(x: Any) -> NDArray[Any] | None:
     x : array_like or tensor
         This rank's rows.
 
+    Returns
+    -------
+    ndarray or None
+
     Examples
     --------
     >>> from sparsekit import distributed

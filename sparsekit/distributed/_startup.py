@@ -35,6 +35,17 @@ def init(device: object = None, *, timeout: float | None = None) -> Ranks:
         The seconds, by default 300, that a rank waits for another before it raises `RankError`. It
         must cover the difference between the ranks' longest steps, such as reading the file.
 
+    Returns
+    -------
+    Ranks
+
+    Raises
+    ------
+    RankError
+        If the ranks do not all join in time.
+    RuntimeError
+        If they have already started with another device or timeout.
+
     Examples
     --------
     >>> from sparsekit import distributed
