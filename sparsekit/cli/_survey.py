@@ -54,8 +54,8 @@ class Survey:
         # BLAS scales as it sums, so values beyond 1e154 do not overflow.
         norm = scipy.linalg.norm(values.astype(np.result_type(values, float)), check_finite=False)
         self.frobenius_norm = float(np.hypot(self.frobenius_norm, norm))
-        cells = tuple(map(self._cells, (rows, columns), self.shape, self.picture.shape))
-        np.add.at(self.picture, cells, 1)
+        down, across = map(self._cells, (rows, columns), self.shape, self.picture.shape)
+        np.add.at(self.picture.reshape(-1), down * self.picture.shape[1] + across, 1)
 
     @staticmethod
     def _cells(indices: Array, extent: int, cells: int) -> Array:

@@ -15,8 +15,7 @@ from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels
 if TYPE_CHECKING:
     from sparsekit.files._hdf5.lines import Block, Lines
 
-# From here on, it pays to zero and add a second output so that both threads can scatter at once.
-_ENTRIES_PER_ROW = 16
+_FEWEST_ENTRIES_PER_ROW = 16  # with fewer, zeroing and adding an output costs what it gains
 
 
 def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
@@ -41,11 +40,7 @@ def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
 
     if not transposed and x.ndim == 1:  # blocks write to different rows
         lines.share(partial(add_product, out), partial(add_product, out))
-    elif (
-        transposed
-        and out.nbytes <= lines.spare_bytes
-        and lines.entries >= _ENTRIES_PER_ROW * len(out)
-    ):
+    elif transposed and _second_output_pays(lines, out):
         other = np.zeros(shape, dtype)
         lines.share(partial(add_product, out), partial(add_product, other))
         with np.errstate(all="ignore"):  # as silent about infinities as the kernels are
@@ -55,6 +50,11 @@ def multiply(lines: "Lines", x: Array, *, transposed: bool) -> Array:
             for block in blocks:
                 add_product(out, block)
     return out
+
+
+def _second_output_pays(lines: "Lines", out: Array) -> bool:
+    """With an output each, both threads can scatter at once."""
+    return out.nbytes <= lines.spare_bytes and lines.entries >= _FEWEST_ENTRIES_PER_ROW * len(out)
 
 
 def _gather(block: "Block", x: Array, out: Array) -> None:

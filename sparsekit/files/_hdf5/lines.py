@@ -22,7 +22,9 @@ from sparsekit.files._read_ahead import read_ahead
 from sparsekit.kernels.cpu.pool import get_num_threads
 
 # Longer blocks gain nothing, and no longer stay in the cache between reading and multiplying.
-_LONGEST_BLOCK = 1 << 20
+_LONGEST_BLOCK = 1 << 19
+# Unless chunks are long: one that lies across the edge of a block is inflated twice.
+_CHUNKS_PER_BLOCK = 8
 # What a block costs for each entry besides its two buffers: a converted copy of its values and
 # indices, and the temporaries of a selection. A line costs about as much as an entry.
 _WORKING_BYTES = 40
@@ -52,12 +54,14 @@ class Lines:
             column.check()
 
         # For each of two blocks, each thread that inflates holds a chunk before and after.
-        self._chunk_bytes = max(column.chunk_bytes for column in stored.columns)
-        decoding = min(budget // 2, 4 * self._chunk_bytes * get_num_threads())
+        chunk_bytes = max(column.chunk_bytes for column in stored.columns)
+        decoding = min(budget // 2, 4 * chunk_bytes * get_num_threads())
         entry_bytes = 2 * (self.dtype.itemsize + self._indices.dtype.itemsize) + _WORKING_BYTES
         self.capacity = max(1, (budget - decoding) // entry_bytes)
         """How many entries and lines may be in memory at once."""
-        self._block_size = min(self.capacity, _LONGEST_BLOCK)
+        self._chunk_length = chunk_bytes // self.dtype.itemsize
+        preferred = max(_LONGEST_BLOCK, _CHUNKS_PER_BLOCK * self._chunk_length)
+        self._block_size = min(self.capacity, preferred)
         self.spare_bytes = (self.capacity - self._block_size) * entry_bytes
         """What blocks leave of the budget."""
         self._edges, self._longest = self._plan()
@@ -81,6 +85,9 @@ class Lines:
                 stopped.set()
                 raise
 
+        if len(spans) < 2:
+            work(use_even, spans)
+            return
         with ThreadPoolExecutor(1, thread_name_prefix="sparsekit-read") as thread:
             other = thread.submit(work, use_odd, spans[1::2])
             work(use_even, spans[::2])
@@ -116,7 +123,7 @@ class Lines:
         require_memory(total * (self.dtype.itemsize + dtype.itemsize), "the selection", "take less")
         pointers = np.concatenate([[0], np.cumsum(lengths)]).astype(dtype)
         values, indices = np.empty(total, self.dtype), np.empty(total, dtype)
-        skippable = max(_SKIPPABLE, self._chunk_bytes // self.dtype.itemsize)
+        skippable = max(_SKIPPABLE, self._chunk_length)
         for group in groups:
             gaps = starts[group][1:] - (starts[group] + lengths[group])[:-1]
             cuts = [group.start, *(group.start + 1 + np.flatnonzero(gaps > skippable)), group.stop]
