@@ -31,7 +31,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status.
+    """Run the command line.
+
+    Parameters
+    ----------
+    argv : sequence of str, optional
+        The arguments after the program's name. By default, those of this process.
+
+    Returns
+    -------
+    int
+        The exit status.
 
     Examples
     --------

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-name", metavar="NAME", help="the matrix's name in an HDF5 file")
     add("--format", choices=FILE_FORMATS, help="by default, from the suffix of OUTPUT")
     add("--sparse-format", choices=("csr", "csc", "coo"), help="how to order the entries")
-    add("--compression", choices=COMPRESSIONS)
+    add("--compression", choices=COMPRESSIONS, help="for HDF5; a .npz file takes gzip")
     add("--checksum", action="store_true", help="let later reads detect changed bytes")
     add("--overwrite", action="store_true", help="replace a matrix of the same name")
 

@@ -100,6 +100,11 @@ def list_matrices(
     dict of str to MatrixInfo
         Keyed by the names that `load` and `open` take. A matrix without a name is ``"/"``.
 
+    Raises
+    ------
+    FileFormatError
+        If the file is of an unknown kind, or a header is damaged or ambiguous.
+
     Examples
     --------
     >>> import tempfile, scipy.sparse as sp, sparsekit as sk

@@ -64,6 +64,8 @@ def save(
     ------
     FileExistsError
         If a matrix would be replaced without `overwrite`.
+    ValueError, TypeError
+        If the format cannot hold `A`, or does not take one of the options.
 
     Examples
     --------

@@ -130,6 +130,7 @@ class StreamedMatrix:
         return select(self._file.lines, key, transposed=self.format == "csc")
 
     def _row_cuts(self) -> list[int]:
+        """Where to cut the rows of a CSC file into blocks that fit the budget, in one pass."""
         from sparsekit.files._hdf5.lines import cuts_within
 
         lines = self._file.lines
@@ -177,6 +178,7 @@ def open(
     ----------
     path : path or h5py.Group
     name : str, optional
+        Which matrix. Needed only if the file holds several.
     max_memory : float
         The megabytes that streaming may use, besides operands and results.
     orientation, shape, follow_external
@@ -186,6 +188,14 @@ def open(
     -------
     StreamedMatrix
         Close it, or use it in a ``with`` block.
+
+    Raises
+    ------
+    FileFormatError
+        If the matrix is not CSR or CSC in HDF5, or is damaged. Pointers are checked here, and
+        indices whenever they are read.
+    ValueError
+        If `name` is wrong, or is needed. The message lists the names.
 
     Examples
     --------
@@ -205,6 +215,7 @@ def open(
 
 
 def can_stream(container: Container, name: str) -> bool:
+    """Whether `name` is a whole CSR or CSC matrix in HDF5."""
     from sparsekit.files._hdf5.reader import Hdf5File
 
     with reading(container.label_of(name)):
@@ -212,6 +223,7 @@ def can_stream(container: Container, name: str) -> bool:
 
 
 def stream(container: Container, name: str, max_memory: float) -> StreamedMatrix:
+    """`open`, on a container, which is closed when the result is."""
     from sparsekit.files._hdf5.lines import Lines
     from sparsekit.files._hdf5.reader import Hdf5File
     from sparsekit.files._hdf5.stored import StoredSparse

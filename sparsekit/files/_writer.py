@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 class RowWriter:
     """The rows written so far to a file that `writer` has not yet published.
 
+    Attributes
+    ----------
+    shape : (int, int)
+    nnz : int
+    dtype : numpy.dtype
+
     Examples
     --------
     >>> import tempfile, sparsekit as sk
@@ -43,9 +49,17 @@ class RowWriter:
         return self._sink.entries
 
     def append(self, rows: Any) -> None:
-        """Add rows: a sparse or dense matrix of `n_cols` columns, or one row as a vector.
+        """Add rows below the earlier ones.
 
-        Values that the file's type would change are refused, and the writer stays usable.
+        Parameters
+        ----------
+        rows : sparse matrix or array_like
+            A matrix of `n_cols` columns, or one row as a vector.
+
+        Raises
+        ------
+        ValueError
+            If the width is wrong, or the file's type would change a value. The writer stays usable.
         """
         if self._closed:
             raise ValueError("the writer is closed; append inside its 'with' block")
@@ -79,6 +93,7 @@ def writer(
     ----------
     path : path
     n_cols : int
+        The number of columns. The rows are counted as they come.
     dtype : dtype
         The type of the values in the file.
     name, format, compression, checksum, metadata, overwrite
@@ -87,6 +102,13 @@ def writer(
     Yields
     ------
     RowWriter
+
+    Raises
+    ------
+    FileExistsError
+        If a matrix would be replaced without `overwrite`.
+    ValueError
+        If the format is not one of HDF5's.
 
     Examples
     --------
