@@ -10,6 +10,7 @@ from sparsekit.kernels.masks import (
     EMPTY,
     FULL,
     Bits,
+    Coordinates,
     Integers,
     TiledMask,
     assemble,
@@ -105,22 +106,16 @@ def combined(first: TiledMask, second: TiledMask, operation: np.ufunc) -> TiledM
     if operation is np.bitwise_and and first.block_size < second.block_size:
         second = _touched(second, first)
     second = second.retiled(first.block_size)
-    if operation is np.bitwise_and:
-        where = min(first, second, key=lambda mask: len(mask.kinds)).coordinates()
-    else:
-        fewer, more = sorted((first, second), key=lambda mask: len(mask.kinds))
-        planes, rows, columns = fewer.coordinates()
-        new = more.kinds_at(planes, rows, columns) == EMPTY
-        listed = more.coordinates()
-        where = (
-            np.append(listed[0], planes[new]),
-            np.append(listed[1], rows[new]),
-            np.append(listed[2], columns[new]),
-        )
+    fewer, more = sorted((first, second), key=lambda mask: len(mask.kinds))
+    where = fewer.coordinates() if operation is np.bitwise_and else _either(fewer, more)
     left, right = first.table(), second.table()
     pairs = first.kinds_at(*where) % len(left) * np.int64(len(right))
     pairs, kinds = np.unique(pairs + second.kinds_at(*where) % len(right), return_inverse=True)
-    bits = operation(left[pairs // len(right)], right[pairs % len(right)])
+
+    def draw(batch: Integers) -> Bits:
+        return np.asarray(operation(left[batch // len(right)], right[batch % len(right)]))
+
+    bits = in_batches(pairs, draw, first.block_size, left[0].nbytes)
     return assemble(first.shape, first.block_size, first.planes, where, kinds, bits)
 
 
@@ -139,8 +134,19 @@ def stacked(masks: list[TiledMask]) -> TiledMask:
     return assemble(masks[0].shape, size, planes, (plane, row, column), kinds, bits)
 
 
+def _either(fewer: TiledMask, more: TiledMask) -> Coordinates:
+    """Where either of two masks lists a tile."""
+    own = fewer.coordinates()
+    is_new = more.kinds_at(*own) == EMPTY
+    planes, rows, columns = (
+        np.append(listed, extra[is_new])
+        for listed, extra in zip(more.coordinates(), own, strict=True)
+    )
+    return planes, rows, columns
+
+
 def _touched(coarse: TiledMask, fine: TiledMask) -> TiledMask:
-    """Those tiles of `coarse` in which `fine` keeps anything. All may be too many to cut."""
+    """Those tiles of `coarse` in which `fine` keeps anything. The rest need not be retiled."""
     where = fine.retiled(coarse.block_size).coordinates()
     kinds = coarse.kinds_at(*where)
     return assemble(coarse.shape, coarse.block_size, coarse.planes, where, kinds, coarse.bits)
