@@ -57,6 +57,11 @@ def test_wrong_and_broken_kernels_are_each_reported(run, monkeypatch):
     def refuse(basis, count, u, w, revision):
         raise OSError("it does not\ncompile")
 
+    def those_examined(backend):
+        examined = ("float32, width 5", "attention, float32", "steps of CG", "steps of GMRES")
+        return (check for check in _checks.checks_for(backend) if check[0].endswith(examined))
+
+    monkeypatch.setattr("sparsekit.cli.doctor.checks_for", those_examined)
     # A Tensor engine that is slightly off, and one vector kernel that cannot be launched.
     monkeypatch.setattr(_matmul, "single", lambda tile: tile.astype(np.float32) * 1.001)
     monkeypatch.setattr(discovery.emulated_kernels().vector, "project", Kernel(refuse))

@@ -222,7 +222,7 @@ def _nearest_double(digits: Any, exponent: int, powers: Any) -> Any:
 
     # `high` has 63 or 64 bits, of which a double keeps 53, or fewer if it is subnormal.
     top = np.int64(high >> np.uint64(63))
-    biased = 1023 + 63 + top + np.int64(powers[row + 2]) - np.int64(shift)
+    biased: Any = 1023 + 63 + top + np.int64(powers[row + 2]) - np.int64(shift)
     dropped = np.uint64(10 + top + max(0, 1 - biased))
     if biased > 2046 or dropped > 63:
         return _UNDECIDED
