@@ -114,9 +114,9 @@ def _is_readable(dense: Any) -> bool:
 def _in_place(A: Any, B: Any, kept: Kept) -> Any:
     if not is_tensor(A):
         return like(B, screened.multiply(A, kept.columns, kept.cuts, as_array("B", B)))
-    from sparsekit.screening._spmm_gradients import Product
+    from sparsekit.screening._spmm_gradients import product
 
-    return Product.apply(A, B, kept)
+    return product(A, B, kept)
 
 
 class _Tiles:

@@ -9,9 +9,12 @@ from sparsekit.kernels.cpu import screened
 from sparsekit.screening._staircase import Kept
 
 
-class Product(torch.autograd.Function):
+def product(A: torch.Tensor, B: torch.Tensor, kept: Kept) -> Any:
     """`A @ B` over the entries in `kept`, for tensors of two dimensions."""
+    return _Product.apply(A, B, kept)  # type: ignore[no-untyped-call]
 
+
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, A: torch.Tensor, B: torch.Tensor, kept: Kept) -> torch.Tensor:
         ctx.save_for_backward(A, B)
@@ -27,7 +30,7 @@ class Product(torch.autograd.Function):
             dropped = torch.from_numpy(np.argsort(kept.columns) >= kept.cuts[:, None])
             for_a = _like(A, (grad @ B.mH.to(grad.dtype)).masked_fill_(dropped, 0))
         if ctx.needs_input_grad[1]:
-            for_b = _like(B, Product.apply(A.mT, grad.conj(), kept.transposed()).conj())
+            for_b = _like(B, product(A.mT, grad.conj(), kept.transposed()).conj())
         return for_a, for_b, None
 
 

@@ -36,7 +36,7 @@ def test_exactly_the_small_entries_are_left_out_on_every_device(rng, device, dty
         assert np.all(np.abs(result - A @ B) <= threshold * np.abs(B).sum(0))
 
 
-@pytest.mark.parametrize("blocksize", [1, 7, 64, None])
+@pytest.mark.parametrize("blocksize", [1, 7, 32, None])
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1, 1), (64, 128), (65, 3)])
 @pytest.mark.parametrize("threshold", [0, 1e-6])
 def test_awkward_shapes(rng, shape, blocksize, threshold):
