@@ -5,12 +5,14 @@ import doctest
 import inspect
 import re
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
 import sparsekit as sk
 import sparsekit.attention
 import sparsekit.distributed
+from benchmarks import chart
 from tests.helpers import ROOT, run_python
 
 LAYERS = {"kernels": 0, "sparsekit": 1, "solvers": 2, "screening": 2}
@@ -66,6 +68,16 @@ def test_importing_and_solving_load_no_extras():
     assert not loaded.strip()
 
 
+def test_the_modules_that_need_torch_load_when_first_named():
+    found = run_python(
+        """
+        import sparsekit as sk
+        print(sk.attention.BlockMask.__name__, sk.nn.SparseLinear.__name__, hasattr(sk, "other"))
+        """
+    )
+    assert found.split() == ["BlockMask", "SparseLinear", "False"]
+
+
 def test_a_missing_extra_gives_a_one_line_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"^this needs torch.*pip install torch$"):
@@ -101,3 +113,9 @@ def test_the_links_of_a_page_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in anchors, f"{file}#{anchor}"
+
+
+def test_the_chart_shows_the_readmes_figures():
+    rows, drawn = chart.headlines(), ElementTree.parse(chart.CHART).iterfind(".//{*}text")
+    assert rows
+    assert [text.text for text in drawn if text.text.endswith("×")] == [row.speedup for row in rows]
