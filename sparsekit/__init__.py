@@ -1,6 +1,8 @@
 """Fast sparse products and linear solvers that check their own answers."""
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from types import ModuleType as _ModuleType
 
 # In a checkout, kernels/, solvers/ and screening/ lie beside this folder instead of inside it.
 if not (_Path(__file__).parent / "kernels").is_dir():
@@ -52,3 +54,10 @@ __all__ = [
     "spmv",
     "writer",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The modules that import torch are loaded when they are first named."""
+    if name in ("attention", "distributed", "nn"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
