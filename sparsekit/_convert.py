@@ -26,6 +26,10 @@ def from_scipy(S: Any, copy: bool = False) -> Matrix:
     copy : bool
         By default the result shares the arrays of `S` where it can.
 
+    Returns
+    -------
+    CSRMatrix, CSCMatrix, COOMatrix or BSRMatrix
+
     Raises
     ------
     ValueError
@@ -62,6 +66,10 @@ def from_dense(
         For ``"bsr"``: the shape of a block, which must divide the matrix's. By default one is
         estimated from the pattern.
 
+    Returns
+    -------
+    CSRMatrix, CSCMatrix, COOMatrix or BSRMatrix
+
     Examples
     --------
     >>> import sparsekit as sk
@@ -87,7 +95,16 @@ def from_dense(
 def from_torch(T: Any) -> Matrix:
     """Return a 2-D torch sparse tensor as a host matrix of the same layout and dtype.
 
-    A CPU tensor's memory is shared. Gradients are not tracked, and BSC becomes BSR.
+    Parameters
+    ----------
+    T : torch sparse tensor
+        On any device. A CPU tensor's memory is shared. Gradients are not tracked: for those, and
+        for batches and 16-bit values, use `operator`.
+
+    Returns
+    -------
+    CSRMatrix, CSCMatrix, COOMatrix or BSRMatrix
+        BSC becomes BSR.
 
     Examples
     --------
@@ -113,6 +130,10 @@ def operator(T: Any) -> Operator:
     T : torch sparse tensor
         In any layout. The matrices of a batch must have one pattern. The Operator's values are
         in the order of ``T.values()``, or for COO of ``T.coalesce().values()``.
+
+    Returns
+    -------
+    Operator
 
     Examples
     --------

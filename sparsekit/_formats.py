@@ -54,13 +54,18 @@ class _Format:
         Parameters
         ----------
         device : str
-            A device's name, such as ``"cpu"``.
+            ``"cpu"``, ``"cuda"``, ``"neuron"`` or ``"neuron-emu"``, with ``":k"`` for the k-th of
+            its kind. `sparsekit.devices` lists those that are present.
         dtype : dtype, optional
             The type of the stored values, by default this matrix's own.
         layout : {"auto", "csr", "bsr"}
             ``"auto"`` inspects the matrix and chooses.
         blocksize : int or (int, int), optional
             Store dense blocks of this shape, filled up with zeros. Implies ``layout="bsr"``.
+
+        Returns
+        -------
+        Operator
 
         Examples
         --------

@@ -143,6 +143,10 @@ class Operator:
 
             A tensor is shared: products read it as it then stands, in its own type, and are
             differentiable with respect to it. Leading dimensions make a batch of matrices.
+
+        Returns
+        -------
+        Operator
         """
         if is_tensor(data):
             return self._for_tensors().with_values(data)

@@ -26,6 +26,11 @@ def spmv(A: Any, x: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = No
     out : array or tensor, optional
         Where the result goes, of shape (m,) and a type that holds it. It may overlap `x`.
 
+    Returns
+    -------
+    array or tensor
+        `out` if that is given, and otherwise the kind of array that `x` is.
+
     Examples
     --------
     >>> import numpy as np, sparsekit as sk
@@ -43,8 +48,22 @@ def spmv(A: Any, x: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = No
 def spmm(A: Any, B: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = None) -> Any:
     """Return ``alpha * (A @ B) + beta * out`` for a dense matrix `B` in any memory order.
 
-    `B` has shape (n, k) and `out` (m, k). A tensor may have leading batch dimensions, which
-    broadcast with those of `A`. In all else this is `spmv`.
+    Parameters
+    ----------
+    A : sparse matrix, Operator or torch sparse tensor
+        Of shape (m, n).
+    B : array_like or tensor
+        Of shape (n, k). A tensor may have leading batch dimensions, which broadcast with those of
+        `A`, and makes the result differentiable.
+    alpha, beta : number
+        With ``beta=0``, `out` is not read, so it may hold anything.
+    out : array or tensor, optional
+        Where the result goes, of shape (m, k) and a type that holds it. It may overlap `B`.
+
+    Returns
+    -------
+    array or tensor
+        `out` if that is given, and otherwise the kind of array that `B` is.
 
     Examples
     --------
