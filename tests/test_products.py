@@ -58,8 +58,9 @@ def test_threaded_products(format, columns, rng):
     assert_product(sk.from_scipy(S) @ x, S, x)
 
 
-def test_csr_times_a_vector_sums_in_scipys_order(rng):
-    S = make(rng, "csr", (9000, 7000))
+@pytest.mark.parametrize(("rows", "longest"), [(27_000, 20), (3001, 90), (7, 90)])
+def test_csr_times_a_vector_sums_in_scipys_order(rows, longest, rng):
+    S = with_row_lengths(rng, rng.integers(longest, size=rows), 14_000)
     x = draw(rng, S.shape[1])
     in_order = [sum((S.data[a:b] * x[S.indices[a:b]]).cumsum()[-1:]) for a, b in _rows(S)]
     assert_array_equal(sk.from_scipy(S) @ x, in_order)
@@ -203,6 +204,17 @@ def test_arrays_damaged_after_construction_raise_and_do_not_crash(format, grid, 
         with pytest.raises(ValueError, match=r"ind|coords|same length"):
             call()
     assert np.all(out == 7)
+
+
+@pytest.mark.parametrize("name", ["indices", "indptr"])
+@pytest.mark.parametrize("wrong", [-(2**30), 2**30])
+def test_damage_anywhere_in_long_rows_is_found(name, wrong, rng):
+    S = with_row_lengths(rng, [22, 17, 19, 30, 16], 40)
+    for at in range(len(getattr(S, name))):
+        A = sk.from_scipy(S, copy=True)
+        getattr(A, name)[at] = wrong
+        with pytest.raises(ValueError, match=name):
+            A @ np.ones(40)
 
 
 def test_edits_show_in_the_next_product():

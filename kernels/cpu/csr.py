@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
@@ -25,6 +25,10 @@ from sparsekit.kernels.cpu.simd import (
 )
 from sparsekit.kernels.cpu.team import fork
 from sparsekit.kernels.interface import HostMatrix
+
+_LONG_ROW: Final = 16
+# With fewer entries a matrix stays in the cache, where prefetching long rows only costs time.
+_BEYOND_CACHE: Final = 1 << 21
 
 
 class Csr(CpuMatrix):
@@ -53,7 +57,10 @@ class Csr(CpuMatrix):
         return scipy.sparse.csr_array(self._arrays, self.shape, copy=True)
 
     def _spmv(self, tasks: int, x: Any, out: Any, alpha: complex, beta: complex, *dot: Any) -> None:
-        kernel = _spmv(alpha != 1 or beta != 0, len(self._arrays[0]) < 16 * self.shape[0])
+        stored = len(self._arrays[0])
+        short_rows = stored < _LONG_ROW * self.shape[0]
+        long_rows = not short_rows and stored > _BEYOND_CACHE
+        kernel = _spmv(alpha != 1 or beta != 0, short_rows, long_rows)
         kernel(tasks, *self._arrays, x, out, alpha, beta, *dot)
 
     def _spmm(self, dense: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
@@ -62,7 +69,7 @@ class Csr(CpuMatrix):
 
 
 @cache
-def _spmv(scaled: bool, short_rows: bool) -> Callable[..., None]:
+def _spmv(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., None]:
     @parallel
     def spmv(
         work: Any,
@@ -78,7 +85,8 @@ def _spmv(scaled: bool, short_rows: bool) -> Callable[..., None]:
     ) -> None:
         """`x` is (k, n) and `out` (k, m). A row is summed in order, unfused, just as SciPy does.
 
-        Short rows leave the hardware's prefetcher behind, so they get help; long ones lose by it.
+        The hardware's prefetcher falls behind, so it gets help: once a row if `short_rows`, and at
+        every fourth entry if `long_rows`.
         """
         task, tasks = fork(work)
         (k, n), m, stored = x.shape, out.shape[1], len(indices)
@@ -97,6 +105,9 @@ def _spmv(scaled: bool, short_rows: bool) -> Callable[..., None]:
                     prefetch(values, entry + 256, 1)
                     prefetch(columns, entry + 512, 1)
                 while entry + 4 <= stop:
+                    if long_rows:
+                        prefetch(values, entry + 256, 1)
+                        prefetch(columns, entry + 512, 1)
                     a, b = columns[entry], columns[entry + 1]
                     c, d = columns[entry + 2], columns[entry + 3]
                     if outside(a, n) or outside(b, n) or outside(c, n) or outside(d, n):
@@ -154,8 +165,7 @@ def _spmm(registers: int) -> Callable[..., None]:
                     column = columns[entry]
                     if outside(column, n):
                         raise IndexError
-                    ahead = columns[min(entry + 8, stored - 1)] * k + panel
-                    prefetch(source, ahead, lanes)
+                    prefetch(source, columns[min(entry + 16, stored - 1)] * k + panel, lanes)
                     sums = fma(
                         values[entry], load(source, column * k + panel, sums, k - panel), sums
                     )

@@ -65,10 +65,12 @@ def outside(e: Emitter, kind: Any, index: Any, extent: Any) -> Any:
 def prefetch(e: Emitter, kind: Any, pointer: Any, at: Any, count: Any) -> None:
     """Start to bring `pointer[at : at + count]`, for a constant count, into the cache.
 
-    Any address is harmless.
+    Any address is harmless. NumPy's arrays do not start on a cache line, so the last element may
+    lie in one line more than the count suggests.
     """
     first = e.builder.bitcast(e.builder.gep(pointer[1], [e.index(at)]), cgutils.voidptr_t)
-    for byte in range(0, constant(count[0]) * pointer[0].dtype.bitwidth // 8, 64):
+    last = (constant(count[0]) - 1) * pointer[0].dtype.bitwidth // 8
+    for byte in *range(0, last, 64), last:
         address = e.builder.gep(first, [I64(byte)])
         e.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 

@@ -70,14 +70,14 @@ def locate(kind: int, place: int, width: int, length: int, index: int, value: in
     """
     if kind == ROWS:
         return index, 1, 0, value, 1, index + length, value + length
-    index_step = SLICE if kind == GATHER else 1
-    value_step = 1 if kind == STENCIL else SLICE
+    index_step, index_place = (SLICE, place) if kind == GATHER else (1, 0)
+    value_step, value_place = (1, 0) if kind == STENCIL else (SLICE, place)
     passed = width if place == SLICE - 1 else 0
     return (
-        index + place % index_step,
+        index + index_place,
         index_step,
-        0 if kind == GATHER else place,
-        value + place % value_step,
+        place - index_place,
+        value + value_place,
         value_step,
         index + passed * index_step,
         value + passed * value_step,
@@ -195,13 +195,17 @@ def spmm(registers: int) -> Callable[..., None]:
             first, last, index, value, base = window(table, w)
             for at in range(first, last):
                 row = first + raw(order)[at]
-                length = starts[row + 1] - starts[row]
+                length, width = starts[row + 1] - starts[row], raw(lengths)[at & -8]
                 i, i_step, moved, v, v_step, index, value = locate(
-                    raw(kinds)[at >> 3], at & 7, raw(lengths)[at & -8], length, index, value
+                    raw(kinds)[at >> 3], at & 7, width, length, index, value
                 )
-                lead = 1 if i_step == SLICE else SLICE
+                # Operands are fetched two rows ahead, which may be in the next slice.
+                lead = 16 if i_step == 1 else 2 if at & 7 < SLICE - 2 else (width - 1) * SLICE + 2
+                coming = first + raw(order)[min(at + 4, last - 1)]
+                prefetch(values, v + 256 + (at & 7) * (SLICE - 1), 1)
                 for panel in range(0, k, lanes):
                     near = shift(source, (base + moved) * k + panel)
+                    prefetch(target, coming * k + panel, lanes)
                     result = zeros(target, lanes)
                     for entry in range(length):
                         ahead = columns[min(i + entry * i_step + lead, final)] * k
