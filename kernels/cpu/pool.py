@@ -9,6 +9,7 @@ import ctypes
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -33,6 +34,7 @@ _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 _release_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
     ("PyThread_release_lock", ctypes.pythonapi)
 )
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 
 
 def get_num_threads() -> int:
@@ -96,9 +98,54 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     kernel = compiled(function)
 
     def launch(tasks: int, *arguments: Any) -> None:
-        kernel(_ALONE if tasks == 1 else (_pool.address or _pool.start(), -1, tasks), *arguments)
+        if tasks == 1:
+            kernel(_ALONE, *arguments)
+        else:
+            # This reference keeps the team's memory, should another thread stop it meanwhile.
+            workers = _pool.workers or _pool.start()
+            kernel((workers.address, -1, tasks), *arguments)
 
     return launch
+
+
+class _Workers:
+    """The threads of a team, and the words and locks that they share with the caller."""
+
+    def __init__(self, count: int) -> None:
+        self._words = words = np.zeros((team.SEATS + count * team.LINE) // 8, np.int64)
+        self.address = words.ctypes.data
+        team.dispatch.compile(signature := (types.int64,) * 4)
+        code = team.dispatch.overloads[signature]
+        entry = code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name)
+        words[team.DISPATCH // 8], words[team.THREADS // 8] = entry, count
+        self._alarms = [_new_lock() for _ in range(count)]
+        for seat, alarm in enumerate(self._alarms):
+            words[(team.SEATS + seat * team.LINE + team.ALARM) // 8] = alarm
+            _take_lock(alarm, 0)
+        team.serve.compile((types.int64, types.int64))
+        self._threads: list[threading.Thread] = []
+        for seat in range(1, count):
+            thread = threading.Thread(
+                target=self._serve, args=(seat,), name=f"sparsekit-{seat}", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # No more threads are allowed; the others take the empty seats.
+                break
+            self._threads.append(thread)
+
+    def stop(self) -> None:
+        """End the threads. A kernel that is under way finishes its tasks without them."""
+        self._words[team.STOP // 8] = 1
+        for alarm in self._alarms[1:]:
+            _release_lock(alarm)
+        while self._threads:
+            self._threads.pop().join()
+        for alarm in self._alarms:
+            weakref.finalize(self, _free_lock, alarm).atexit = False
+
+    def _serve(self, seat: int) -> None:
+        team.serve(self.address, seat)
 
 
 class _Pool:
@@ -106,59 +153,23 @@ class _Pool:
 
     def __init__(self) -> None:
         self.requested: int | None = None
-        # A kernel in another thread may still be using a team that has stopped, so all are kept.
-        self._teams: list[np.ndarray[Any, np.dtype[np.int64]]] = []
         self.forget()
 
     def forget(self) -> None:
         """Start afresh, as a forked child must: it inherits none of the threads."""
-        self.address = 0
-        self._workers: list[threading.Thread] = []
+        self.workers: _Workers | None = None
         self._guard = threading.Lock()
 
-    def start(self) -> int:
+    def start(self) -> _Workers:
         with self._guard:
-            if not self.address:
-                self.address = self._new_team(get_num_threads())
-            return self.address
+            self.workers = self.workers or _Workers(get_num_threads())
+            return self.workers
 
     def stop(self) -> None:
         with self._guard:
-            if self.address:
-                self.address = 0
-                words = self._teams[-1]
-                words[team.STOP // 8] = 1
-                for seat in range(1, len(self._workers) + 1):
-                    _release_lock(int(words[_alarm(seat)]))
-                while self._workers:
-                    self._workers.pop().join()
-
-    def _new_team(self, threads: int) -> int:
-        words = np.zeros((team.SEATS + threads * team.LINE) // 8, np.int64)
-        self._teams.append(words)
-        team.dispatch.compile(signature := (types.int64,) * 4)
-        code = team.dispatch.overloads[signature]
-        entry = code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name)
-        words[team.DISPATCH // 8], words[team.THREADS // 8] = entry, threads
-        for seat in range(threads):
-            words[_alarm(seat)] = alarm = _new_lock()
-            _take_lock(alarm, 0)
-        address = words.ctypes.data
-        team.serve.compile((types.int64, types.int64))
-        for seat in range(1, threads):
-            worker = threading.Thread(
-                target=team.serve, args=(address, seat), name=f"sparsekit-{seat}", daemon=True
-            )
-            try:
-                worker.start()
-            except RuntimeError:  # No more threads are allowed; the others take the empty seats.
-                break
-            self._workers.append(worker)
-        return address
-
-
-def _alarm(seat: int) -> int:
-    return (team.SEATS + seat * team.LINE + team.ALARM) // 8
+            workers, self.workers = self.workers, None
+            if workers:
+                workers.stop()
 
 
 _pool = _Pool()

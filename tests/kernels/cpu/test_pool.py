@@ -1,5 +1,6 @@
 import os
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,6 +44,24 @@ def test_results_do_not_depend_on_the_thread_count(rng):
         assert_array_equal(outcomes(A, b), alone)
         assert len(workers()) == count - 1
         assert_array_equal(A.T @ b, A.T @ b)
+
+
+def test_changing_the_thread_count_leaves_nothing_behind():
+    A, x = sk.from_scipy(laplacian(130, 130)), np.ones(16_900)
+
+    def resize(times):
+        for _ in range(times):
+            sk.set_num_threads(4)
+            A @ x
+        return tracemalloc.get_traced_memory()[0]
+
+    resize(1)
+    tracemalloc.start()
+    try:
+        before, after = resize(20), resize(200)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 100_000  # A team of four takes over 1,000 bytes.
 
 
 def test_small_problems_start_no_threads():
