@@ -12,6 +12,7 @@ from sparsekit._multiply import host_product, product_dtype
 from sparsekit._operator import Operator
 from sparsekit._products import product
 from sparsekit._validation import check_structure, check_whole_numbers
+from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES
 from sparsekit.kernels.host import plain
 
 
@@ -85,6 +86,11 @@ class _Format:
         return _torch.to_tensor(self)
 
     def __matmul__(self, other: Any) -> Any:
+        # SciPy's way to the kernel takes as long as a product with a thousand entries.
+        if type(other) is np.ndarray and other.dtype is self.dtype and other.dtype in KERNEL_DTYPES:
+            shape = self.shape
+            if len(shape) == 2 and other.shape == shape[1:]:
+                return host_product(self, other)
         if is_tensor(other):
             return product(self, "x", other, 1, 0, None)
         return super().__matmul__(other)  # type: ignore[misc]
