@@ -10,6 +10,7 @@ from sparsekit.kernels.trainium.blocking import BLOCK, Structure, find_structure
 from sparsekit.kernels.trainium.tiles import (
     Index,
     Tensor,
+    add_partitions,
     filled,
     load_count,
     load_everywhere,
@@ -133,17 +134,9 @@ def _multiply(structure: Structure, blocks_sbuf: Tensor, p_sbuf: Tensor) -> Tens
 
 
 def _dot(out_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor, ones_sbuf: Tensor) -> None:
-    """A matmul by ones adds up the partitions, and leaves the total on every one of them."""
-    part_sbuf, total_psum = sbuf(1), psum(1)
+    part_sbuf = sbuf(1)
     nisa.tensor_reduce(dst=part_sbuf, op=nl.add, data=product(x_sbuf, y_sbuf), axis=(1,))
-    nisa.nc_matmul(
-        dst=total_psum,
-        stationary=ones_sbuf,
-        moving=part_sbuf,
-        is_stationary_onezero=True,
-        accumulate=False,
-    )
-    nisa.tensor_copy(dst=out_sbuf, src=total_psum)
+    add_partitions(out_sbuf, part_sbuf, ones_sbuf)
 
 
 def _axpy(

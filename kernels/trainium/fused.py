@@ -1,11 +1,11 @@
-"""The host's side of `cg.cg_steps`: when a matrix is small enough for it, and its state."""
+"""CG for one vector in few launches: with the matrix resident in SBUF, or streamed from HBM."""
 
 from typing import Any
 
 import numpy as np
 
 from sparsekit.kernels.interchange import to_numpy
-from sparsekit.kernels.interface import Array, FusedSteps
+from sparsekit.kernels.interface import Array, FusedSteps, Packed
 from sparsekit.kernels.trainium.blocking import BLOCK, Structure
 from sparsekit.kernels.trainium.cores import LogicalCore
 from sparsekit.kernels.trainium.hardware import BANK_COLUMNS, SBUF_BYTES
@@ -23,7 +23,9 @@ def fits_in_sbuf(blocks: int, n: int) -> bool:
     return needed <= SBUF_BYTES and block_rows <= BANK_COLUMNS
 
 
-class FusedCG(FusedSteps):
+class ResidentCG(FusedSteps):
+    """Many steps in each launch of `cg.cg_steps`."""
+
     # Steps past the goal change nothing, so the only cost of a long launch is their time.
     steps_per_read = 32
 
@@ -55,3 +57,40 @@ class FusedCG(FusedSteps):
         self._r.set(r)
         steps: list[list[Any]] = to_numpy(history)[:count, :, None].tolist()
         return steps
+
+
+class StreamedCG(FusedSteps):
+    """A step is a product and one launch of `vector.cg_step`."""
+
+    steps_per_read = 8
+
+    def __init__(
+        self,
+        core: LogicalCore,
+        matrix: Packed,
+        x: PaddedVectors,
+        r: PaddedVectors,
+        diagonal: PaddedVectors | None,
+    ) -> None:
+        self._core, self._matrix, self._x, self._r = core, matrix, x, r
+        self._diagonal = diagonal and diagonal.array
+        self._p, self._q = (PaddedVectors(x.n, core.zeros(*x.array.shape)) for _ in range(2))
+        self._scalars = core.zeros(1, 4)
+        self._finish_step()  # With p = 0, this only sets the first direction.
+
+    def run(self, count: int) -> list[list[Any]]:
+        launched = []
+        for _ in range(count):
+            self._matrix.apply(self._p, self._q)
+            self._finish_step()
+            launched.append(self._scalars)
+        return [to_numpy(scalars).T[:3].tolist() for scalars in launched]
+
+    def _finish_step(self) -> None:
+        vectors = self._x, self._r, self._p
+        *arrays, self._scalars = self._core.launch(
+            self._core.kernels.vector.cg_step,
+            *(self._q.array, self._diagonal, *(each.array for each in vectors), self._scalars),
+        )
+        for each, array in zip(vectors, arrays, strict=True):
+            each.set(array)

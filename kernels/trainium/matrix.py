@@ -14,7 +14,7 @@ from sparsekit.kernels.interchange import FLOAT32, dtype_of
 from sparsekit.kernels.interface import Array, FusedSteps, HostMatrix, Packed, Scalars
 from sparsekit.kernels.trainium.blocking import BLOCK, Blocking, Structure
 from sparsekit.kernels.trainium.cores import LogicalCore
-from sparsekit.kernels.trainium.fused import FusedCG, fits_in_sbuf
+from sparsekit.kernels.trainium.fused import ResidentCG, StreamedCG, fits_in_sbuf
 from sparsekit.kernels.trainium.gathering import gathers_in_batches
 from sparsekit.kernels.trainium.padded import PaddedVectors, padded_length
 from sparsekit.kernels.trainium.slicing import MAX_COLUMNS, slice_rows
@@ -70,9 +70,11 @@ class NeuronMatrix(Packed):
     def fuse_cg(
         self, x: PaddedVectors, r: PaddedVectors, diagonal: PaddedVectors | None, goal: float
     ) -> FusedSteps | None:
-        if x.k > 1 or self._small_blocks is None:
+        if x.k > 1:
             return None
-        return FusedCG(self._core, *self._small_blocks, x, r, diagonal, goal)
+        if self._small_blocks is None:
+            return StreamedCG(self._core, self, x, r, diagonal)
+        return ResidentCG(self._core, *self._small_blocks, x, r, diagonal, goal)
 
     def with_values(self, values: NDArray[Any]) -> Self:
         twin = object.__new__(type(self))  # copy() would go through __reduce__, and pack again.

@@ -89,6 +89,19 @@ def product(x_sbuf: Tensor, y_sbuf: Tensor) -> Tensor:
     return result_sbuf
 
 
+def add_partitions(out_sbuf: Tensor, parts_sbuf: Tensor, ones_sbuf: Tensor) -> None:
+    """A matmul by a square of ones, which leaves each column's total on every partition."""
+    totals_psum = psum(parts_sbuf.shape[1])
+    nisa.nc_matmul(
+        dst=totals_psum,
+        stationary=ones_sbuf,
+        moving=parts_sbuf,
+        is_stationary_onezero=True,
+        accumulate=False,
+    )
+    nisa.tensor_copy(dst=out_sbuf, src=totals_psum)
+
+
 def quotient(numerator_sbuf: Tensor, denominator_sbuf: Tensor) -> Tensor:
     """A new tile of quotients, with 0 where the denominator is too small to have a reciprocal."""
     k = denominator_sbuf.shape[1]

@@ -23,6 +23,7 @@ from sparsekit.kernels.trainium.padded import MAX_VECTORS
 from sparsekit.kernels.trainium.tiles import (
     Index,
     Tensor,
+    add_partitions,
     filled,
     load_count,
     load_everywhere,
@@ -145,6 +146,60 @@ def cg_direction(
 
 
 @nki.jit
+def cg_step(
+    q: Tensor, diagonal: Tensor | None, x: Tensor, r: Tensor, p: Tensor, last: Tensor, revision: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rest of a step of CG for one vector, given `q = A p`: the new x, r, p and scalars.
+
+    The scalars are (1, 4): `‖r‖², pᵀq, alpha, rᵀ D r`. With zeros for q, p and the `last` scalars,
+    it only starts the method. Each core takes the sums over all rows, which costs less than a
+    launch to pass them across, and updates its own rows.
+    """
+    next_x, next_r, next_p, scalars = map(output_like, (x, r, p, last))
+    ones_sbuf, rho_sbuf = filled(1.0, PARTITIONS), load_everywhere(last)[:, 3:4]
+    scalars_sbuf, parts_sbuf, minus_alpha_sbuf = sbuf(4), filled(0.0, 4), sbuf(1)
+    _, curvature_sbuf, alpha_sbuf, next_rho_sbuf = (scalars_sbuf[:, i : i + 1] for i in range(4))
+
+    def residuals(row: Index, depth: int) -> tuple[Tensor, Tensor]:
+        """`r - alpha q`, and D times that."""
+        r_sbuf = load_rows(r, row, depth)
+        _add_multiple(r_sbuf, minus_alpha_sbuf, load_rows(q, row, depth))
+        return r_sbuf, _weighed(diagonal, row, r_sbuf)
+
+    def add_curvature(row: Index, depth: int) -> None:
+        _add_dot(parts_sbuf[:, 1:2], load_rows(p, row, depth), load_rows(q, row, depth))
+
+    def add_residuals(row: Index, depth: int) -> None:
+        r_sbuf, z_sbuf = residuals(row, depth)
+        _add_dot(parts_sbuf[:, 0:1], r_sbuf, r_sbuf)
+        _add_dot(parts_sbuf[:, 3:4], r_sbuf, z_sbuf)
+
+    def update(row: Index, depth: int) -> None:
+        x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
+        _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
+        store_rows(next_x, row, x_sbuf)
+        r_sbuf, z_sbuf = residuals(row, depth)
+        store_rows(next_r, row, r_sbuf)
+        _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
+        store_rows(next_p, row, z_sbuf)
+
+    _for_each_tile(x, add_curvature, all_rows=True)
+    add_partitions(curvature_sbuf, parts_sbuf[:, 1:2], ones_sbuf)
+    nisa.tensor_copy(dst=alpha_sbuf, src=quotient(rho_sbuf, curvature_sbuf))
+    nisa.tensor_scalar(dst=minus_alpha_sbuf, data=alpha_sbuf, op0=nl.multiply, operand0=-1.0)
+
+    _for_each_tile(x, add_residuals, all_rows=True)
+    add_partitions(scalars_sbuf[:, 0:1], parts_sbuf[:, 0:1], ones_sbuf)
+    add_partitions(next_rho_sbuf, parts_sbuf[:, 3:4], ones_sbuf)
+    beta_sbuf = quotient(next_rho_sbuf, rho_sbuf)
+
+    _for_each_tile(x, update)
+    if this_core()[0] == 0:
+        nisa.dma_copy(dst=scalars, src=scalars_sbuf[0:1, :])
+    return next_x, next_r, next_p, scalars
+
+
+@nki.jit
 def project(basis: Tensor, count: Tensor, u: Tensor, w: Tensor, revision: str) -> Tensor:
     """`vᵀ u` and `vᵀ w` for the first `count` members `v` of a basis, and zeros for the others.
 
@@ -203,9 +258,11 @@ def accumulate(
     return out, _output_sums(sums_sbuf)
 
 
-def _for_each_tile(vectors: Tensor, step: Callable[[Index, int], None]) -> None:
-    """Call `step(first row, depth)` for each of this core's tiles."""
-    core, cores = this_core()
+def _for_each_tile(
+    vectors: Tensor, step: Callable[[Index, int], None], all_rows: bool = False
+) -> None:
+    """Call `step(first row, depth)` for each of this core's tiles, or for those of both cores."""
+    core, cores = (0, 1) if all_rows else this_core()
     n, k = vectors.shape
     first, depth = core * n // cores, MAX_VECTORS // k
     tiles, rest = divmod(n // cores // PARTITIONS, depth)

@@ -64,8 +64,8 @@ def _draw(dtype: np.dtype[Any], *shape: int) -> NDArray[np.float64]:
     return np.random.default_rng(shape).uniform(-1, 2, shape).astype(dtype).astype(float)
 
 
-def _banded() -> Any:
-    return sp.diags_array([-1.0, 5.0, -1.0], offsets=[-130, 0, 130], shape=(600, 600)).tocsr()
+def _banded(n: int = 600) -> Any:
+    return sp.diags_array([-1.0, 5.0, -1.0], offsets=[-130, 0, 130], shape=(n, n)).tocsr()
 
 
 def _product(
@@ -151,11 +151,12 @@ def _cg_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
 
 def _fused_cg_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
     """A solve would not do, since its refinement makes up for a kernel that is slightly wrong."""
-    A, b = _banded(), _draw(dtype, 1, 600)
-    X, R = backend.zeros(1, 600, dtype), backend.adopt(b.astype(dtype))
-    if fused := backend.pack(A, dtype, "csr").fuse_cg(X, R, None, goal=0):
-        fused.run(3)
-        yield backend.fetch(X)[0], cg(A, b[0], maxiter=3)[0]
+    for n in 600, 600_001:  # A device may keep a small matrix in its fastest memory.
+        A, b = _banded(n), _draw(dtype, 1, n)
+        X, R = backend.zeros(1, n, dtype), backend.adopt(b.astype(dtype))
+        if fused := backend.pack(A, dtype, "csr").fuse_cg(X, R, None, goal=0):
+            fused.run(3)
+            yield backend.fetch(X)[0], cg(A, b[0], maxiter=3)[0]
 
 
 def _basis_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg
 
 import sparsekit as sk
-from sparsekit.kernels.trainium import emulator
+from sparsekit.kernels.trainium import emulator, matrix
 from sparsekit.kernels.trainium.fused import fits_in_sbuf
 from sparsekit.solvers import _solver
 from tests.helpers import laplacian, relative_residual
@@ -42,10 +42,12 @@ def test_scales_beyond_float32(rng, A_scale, b_scale, method):
     assert_solves(laplacian(6, 5) * A_scale, rng.random(30) * b_scale, method=method)
 
 
+@pytest.mark.parametrize("columns", [(), (2,)], ids=str)
 @pytest.mark.parametrize("method", ["cg", "gmres", "bicgstab", "minres"])
-def test_steps_launched_past_an_exact_answer_do_no_harm(rng, method):
+def test_steps_launched_past_an_exact_answer_do_no_harm(monkeypatch, rng, method, columns):
+    monkeypatch.setattr(matrix, "fits_in_sbuf", lambda blocks, n: False)
     A = sp.diags_array(np.repeat([1.0, 3.0], 5)).tocsr()
-    assert_solves(A, rng.random((10, 2)), method=method, preconditioner=None)
+    assert_solves(A, rng.random((10, *columns)), method=method, preconditioner=None)
 
 
 def test_an_ill_conditioned_matrix_is_reported_as_such(rng):
@@ -67,8 +69,8 @@ def test_complex_systems_are_refused():
 def test_cg_is_fused_only_where_the_kernel_applies(rng):
     small, large = laplacian(9, 9), laplacian(20_000) + 50 * sp.eye_array(20_000)
     assert assert_solves(small, rng.random(81), method="cg") == {"cg_steps"}
+    assert assert_solves(large, rng.random(20_000), method="cg") == {"csr_product", "cg_step"}
     for A, b, M in [
-        (large, rng.random(20_000), "jacobi"),
         (small, rng.random((81, 2)), "jacobi"),
         (small, rng.random(81), sp.eye_array(81)),
     ]:
@@ -83,8 +85,10 @@ def test_new_values_reach_the_fused_kernel(rng):
     np.testing.assert_array_equal(first.x, 4 * second.x)
 
 
+@pytest.mark.parametrize("resident", [False, True])
 @pytest.mark.parametrize("jacobi", [False, True])
-def test_fused_steps_are_scipys_across_launches(backend, rng, jacobi):
+def test_fused_steps_are_scipys_across_launches(backend, monkeypatch, rng, jacobi, resident):
+    monkeypatch.setattr(matrix, "fits_in_sbuf", lambda blocks, n: resident)
     A = sp.csr_array(laplacian(20, 19) + sp.diags_array(3 * rng.random(380) ** 4))
     b, inverse = rng.standard_normal(380), 1 / A.diagonal() if jacobi else np.ones(380)
     iterates = []
