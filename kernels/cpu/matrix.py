@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit.kernels.cpu.fused import SmallCG
 from sparsekit.kernels.cpu.pool import task_count
 from sparsekit.kernels.cpu.simd import REGISTER_BYTES
 from sparsekit.kernels.cpu.vector import sum_tasks
-from sparsekit.kernels.interface import Packed
+from sparsekit.kernels.interface import FusedSteps, Packed
 
 KERNEL_DTYPES = frozenset(map(np.dtype, "fdFD"))
 
@@ -76,6 +77,12 @@ class CpuMatrix(Packed):
         sums = np.empty((tasks, len(x)), x.dtype)
         self._spmv(tasks, x, out, one, zero, against, sums)
         return sum_tasks(sums)
+
+    def fuse_cg(
+        self, x: NDArray[Any], r: NDArray[Any], diagonal: NDArray[Any] | None, goal: float
+    ) -> FusedSteps | None:
+        is_small = len(r) == 1 and task_count(self.work) == 1 and r.dtype == np.float64
+        return SmallCG(self._spmv, x, r, diagonal) if is_small else None
 
 
 def scale_into(
