@@ -210,6 +210,10 @@ class Backend(ABC):
         """The names of all this machine's devices of this kind, this one among them."""
         return [self.name]
 
+    def has_all_to_all(self, ranks: int) -> bool:
+        """Whether `collectives` can exchange parts of uneven sizes among so many ranks."""
+        return True
+
     def make_current(self) -> None:  # noqa: B027
         """Make this the device that torch, and so its collectives, use by default."""
 

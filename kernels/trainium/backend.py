@@ -65,6 +65,10 @@ class NeuronBackend(Backend):
         kind = self.name.partition(":")[0]
         return [f"{kind}:{index}" for index in range(self._core.how_many())]
 
+    def has_all_to_all(self, ranks: int) -> bool:
+        # For other groups TorchNeuron pads the parts, which can deliver the wrong rows.
+        return ranks in (4, 8, 16) or ranks % 32 == 0
+
     def costs(self, matrix: HostMatrix, itemsize: int, columns: int) -> Costs:
         seconds = packing.product_seconds(matrix, itemsize, columns)
         return Costs(seconds, LAUNCH_SECONDS, HOST_BYTES_PER_SECOND, WORTH_SHARING_SECONDS)

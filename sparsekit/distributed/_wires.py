@@ -40,6 +40,7 @@ class Wire(ABC):
 def wire_for(ranks: Ranks, backend: Backend) -> Wire:
     """The quickest wire that there is."""
     is_direct = ranks.carries_devices and backend is ranks.backend
+    is_direct &= backend.has_all_to_all(ranks.size)
     return (_Direct if is_direct else _ThroughHost)(ranks, backend)
 
 

@@ -1,12 +1,15 @@
 """Ranks that iterate on a device, talking through the host or by the device's own collectives."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
 
 import sparsekit as sk
-from sparsekit.distributed import init
+from sparsekit.distributed import _wires, init
+from sparsekit.kernels import get_backend
 from tests.distributed.jobs import Job
 from tests.distributed.on_ranks import agreed, as_if_on_several_machines, solve, spread
 from tests.helpers import DEVICES, HAS_GPU, assert_product, double, draw, laplacian
@@ -29,6 +32,13 @@ def job(request, tmp_path_factory):
 
 def is_direct():
     return init().carries_devices
+
+
+def test_trainium_talks_directly_only_in_groups_that_have_an_uneven_all_to_all():
+    backend = get_backend("neuron-emu")
+    groups = [SimpleNamespace(size=n, backend=backend, carries_devices=True) for n in range(1, 70)]
+    direct = [g.size for g in groups if isinstance(_wires.wire_for(g, backend), _wires._Direct)]
+    assert direct == [4, 8, 16, 32, 64]
 
 
 def test_the_intended_path_is_taken(job):
