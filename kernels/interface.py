@@ -96,6 +96,10 @@ class Attention(ABC):
 
     max_head_dim: int
 
+    forward_ignores_padding = False
+    """Whether no token that the mask has no use for can reach `forward`'s results, even from inside
+    a listed tile. Otherwise the caller clears such tokens first."""
+
     mask: TiledMask
     """The mask in the tiles that the kernels skip, which may not be those that it came in."""
 

@@ -31,7 +31,6 @@ class CpuAttention(Attention):
     dtypes = ("float32", "float64", "bfloat16")
     max_head_dim = sys.maxsize
     forward_ignores_padding = True
-    """No token that the mask has no use for reaches `forward`'s results, so none is cleared."""
 
     def __init__(self, mask: TiledMask) -> None:
         self.mask = mask if mask.block_size % _BEST_TILE else mask.retiled(_BEST_TILE)

@@ -32,7 +32,7 @@ class Plan:
             out, lse = new_results(q, v)
             return out.zero_(), lse.fill_(-math.inf)
         idle_queries = idle_keys = None
-        if not getattr(kernels, "forward_ignores_padding", False):
+        if not kernels.forward_ignores_padding:
             idle_queries, idle_keys = self._idle(kernels, 0, q), self._idle(kernels, 1, k)
         q = self._folded(q, idle_queries)
         k, v = self._folded(k, idle_keys), self._folded(v, idle_keys)
