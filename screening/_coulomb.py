@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit._memory import require_memory
 from sparsekit._operator import Operator
-from sparsekit.files._memory import require_memory
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.cpu.integrals import LANES
 from sparsekit.kernels.cpu.staircase import Panels

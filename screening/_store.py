@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.files._memory import available_memory
+from sparsekit._memory import available_memory
 from sparsekit.kernels.cpu.staircase import Panels
 from sparsekit.screening import _hdf5
 from sparsekit.screening._arguments import budget_in_bytes, density_stack

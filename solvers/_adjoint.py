@@ -14,7 +14,8 @@ import torch
 from scipy.sparse.linalg import aslinearoperator
 from torch import Tensor
 
-from sparsekit._operator import Operator, host_matrix
+from sparsekit._arguments import host_matrix
+from sparsekit._operator import Operator
 from sparsekit._sddmm import sddmm
 
 

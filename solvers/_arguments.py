@@ -9,10 +9,11 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit._arguments import host_matrix
 from sparsekit._dense import as_array, like
 from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import native_array
-from sparsekit._operator import Operator, host_matrix
+from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
 from sparsekit.kernels.interface import Backend
 from sparsekit.solvers._host_systems import DenseSystem, MatrixFreeSystem

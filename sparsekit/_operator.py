@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit._arguments import checked_matrix, value_type
 from sparsekit._arrangement import Arrangement, arrange, place
 from sparsekit._dense import (
     as_array,
@@ -20,10 +20,7 @@ from sparsekit._dense import (
 )
 from sparsekit._extras import is_tensor
 from sparsekit._multiply import multiply, native_array, native_multiply, product_dtype
-from sparsekit._torch import from_tensor
-from sparsekit._validation import check_structure
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.host import plain
 from sparsekit.kernels.interface import HostMatrix, Packed, Pattern
 
 # Torch's custom operators take tensors and numbers only, so they are given an Operator's key.
@@ -64,9 +61,7 @@ class Operator:
     ) -> None:
         self._register()
         self._backend = get_backend(device)
-        matrix = host_matrix(A)
-        check_structure(matrix)
-        matrix = plain(matrix)
+        matrix = checked_matrix(A)
         arrangement = arrange(matrix, layout, blocksize)
         self._asked_layout = "bsr" if blocksize is not None else layout
         self._values_shape = matrix.data.shape
@@ -316,36 +311,3 @@ def _device_product(
     if out is not None and result is not out:
         out[...] = result
     return result
-
-
-def host_matrix(A: Any) -> Any:
-    """Any sparse matrix or CPU tensor as a 2-D SciPy one in CSR, CSC, COO or BSR."""
-    if is_tensor(A):
-        refuse_gradients("A", A)
-        if not A.is_cpu:
-            raise ValueError(f"A is on {A.device}; expected the CPU. Use sparsekit.operator(A)")
-        return from_tensor(A)
-    if not scipy.sparse.issparse(A):
-        remedy = "A.to_scipy()" if isinstance(A, Operator) else "from_dense"
-        raise TypeError(
-            f"A is a {type(A).__name__}; expected a sparse matrix. Convert it with {remedy}"
-        )
-    if A.ndim != 2:
-        raise ValueError(f"A has shape {A.shape}; expected a 2-D matrix")
-    return A if A.format in ("csr", "csc", "coo", "bsr") else A.tocsr()
-
-
-def value_type(asked: Any, own: np.dtype[Any]) -> np.dtype[Any] | None:
-    """A caller's `dtype`, if any, for a matrix whose values are of type `own`."""
-    if asked is None:
-        return None
-    try:
-        dtype = np.dtype(str(asked)[6:] if str(asked).startswith("torch.") else asked)
-    except TypeError:  # NumPy knows bfloat16 only once a device that holds it has been opened.
-        raise TypeError(
-            f"dtype is {asked!r}, which is no type of this device; expected one such as 'float32'. "
-            "'bfloat16' needs 'cuda' or 'neuron'"
-        ) from None
-    if not np.can_cast(own, dtype, "same_kind"):
-        raise TypeError(f"dtype is {dtype}, which cannot represent the matrix's {own} values")
-    return dtype

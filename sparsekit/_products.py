@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit._arguments import host_matrix
 from sparsekit._arrangement import own_layout
 from sparsekit._dense import is_bfloat16_tensor, is_tracked
 from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import host_product, multiply
-from sparsekit._operator import Operator, host_matrix, needs_torch
+from sparsekit._operator import Operator, needs_torch
 
 
 def spmv(A: Any, x: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = None) -> Any:

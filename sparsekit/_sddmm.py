@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit._arguments import checked_matrix
 from sparsekit._arrangement import arrange, own_layout
 from sparsekit._convert import from_scipy
 from sparsekit._dense import as_array, check_dense
 from sparsekit._extras import is_tensor
 from sparsekit._multiply import native_array, product_dtype
-from sparsekit._operator import Operator, host_matrix
-from sparsekit._validation import check_structure
+from sparsekit._operator import Operator
 from sparsekit.kernels.cpu.pattern import HostPattern
-from sparsekit.kernels.host import plain
 
 
 def sddmm(pattern: Any, left: Any, right: Any) -> Any:
@@ -45,9 +44,7 @@ def sddmm(pattern: Any, left: Any, right: Any) -> Any:
         return _of_tensors(pattern, left, right)
     if isinstance(pattern, Operator):
         return _on_device(pattern._snapshot(), left, right)
-    matrix = host_matrix(pattern)
-    check_structure(matrix)
-    matrix, left, right = plain(matrix), as_array("left", left), as_array("right", right)
+    matrix, left, right = checked_matrix(pattern), as_array("left", left), as_array("right", right)
     _check_shapes(matrix.shape, left, right, batched=False)
     dtype = product_dtype(left.dtype, right.dtype)
     arrangement = arrange(matrix, "auto", None)
@@ -88,7 +85,7 @@ def _of_tensors(pattern: Any, left: Any, right: Any) -> Operator:
     if is_tensor(pattern):
         pattern = _sparse_tensors.pattern_of(pattern)
     elif not isinstance(pattern, Operator):
-        matrix = plain(host_matrix(pattern))
+        matrix = checked_matrix(pattern)
         blank = matrix._with_data(np.zeros(matrix.data.shape, np.float32), copy=False)
         pattern = Operator(blank, left.device, layout=own_layout(blank))
     _check_shapes(pattern.shape, left, right, batched=True)

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from sparsekit._arguments import checked_matrix
 from sparsekit._arrangement import own_layout
 from sparsekit._extras import require
-from sparsekit._operator import Operator, host_matrix
-from sparsekit._validation import check_structure
-from sparsekit.kernels.host import plain
+from sparsekit._operator import Operator
 
 require("torch")
 
@@ -52,9 +51,7 @@ class SparseLinear(torch.nn.Module):
         self, weight: Any, bias: bool = True, *, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        matrix = host_matrix(weight)
-        check_structure(matrix)
-        matrix = plain(matrix)
+        matrix = checked_matrix(weight)
         self.out_features, self.in_features = matrix.shape
         if dtype is None and matrix.dtype.kind != "c":
             dtype = torch.get_default_dtype()

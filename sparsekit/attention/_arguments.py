@@ -8,9 +8,8 @@ import scipy.sparse
 import torch
 from numpy.typing import NDArray
 
-from sparsekit._operator import Operator, host_matrix
-from sparsekit._validation import check_structure
-from sparsekit.kernels.host import plain
+from sparsekit._arguments import checked_matrix
+from sparsekit._operator import Operator
 from sparsekit.kernels.masks import Integers
 
 _MOST_BLOCK_SIZE = 4096
@@ -106,9 +105,8 @@ def nonzeros(name: str, matrix: Any) -> tuple[tuple[int, int], Integers, Integer
     if isinstance(matrix, torch.Tensor):
         matrix = matrix.detach().cpu()
         matrix = matrix.float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix
-    matrix = matrix.to_scipy() if isinstance(matrix, Operator) else host_matrix(matrix)
-    check_structure(matrix)
-    summed = plain(matrix, copy=True).tocsr()
+    matrix = matrix.to_scipy() if isinstance(matrix, Operator) else checked_matrix(matrix)
+    summed = matrix.copy().tocsr()
     summed.sum_duplicates()
     return summed.shape, *summed.nonzero()
 

@@ -5,10 +5,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from sparsekit._memory import available_memory
 from sparsekit.files._container import Container, MatrixInfo, ReadOptions
 from sparsekit.files._detect import open_container
 from sparsekit.files._errors import reading
-from sparsekit.files._memory import available_memory
 from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
 
 # A command holds about this many copies of a matrix that it has loaded.

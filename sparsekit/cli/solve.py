@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 
 import sparsekit as sk
+from sparsekit._memory import require_memory
 from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened, read
 from sparsekit.cli._output import (
     BAD_INPUT,
@@ -30,7 +31,6 @@ from sparsekit.files._container import ROOT, Container
 from sparsekit.files._conversion import as_format
 from sparsekit.files._destination import Destination
 from sparsekit.files._detect import choose
-from sparsekit.files._memory import require_memory
 from sparsekit.files._save import check_room, write
 from sparsekit.solvers import METHODS, PRECONDITIONERS
 

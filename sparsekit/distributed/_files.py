@@ -10,6 +10,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._formats import CSRMatrix
+from sparsekit._memory import require_memory
 from sparsekit.distributed._matrix import DistributedMatrix, gather
 from sparsekit.distributed._startup import init
 from sparsekit.files._assemble import as_indices, check_entry_count, index_dtype
@@ -21,7 +22,6 @@ from sparsekit.files._hdf5.columns import Column
 from sparsekit.files._hdf5.reader import Hdf5File
 from sparsekit.files._hdf5.stored import StoredDense, StoredSparse
 from sparsekit.files._load import Source
-from sparsekit.files._memory import require_memory
 from sparsekit.files._save import write
 from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
 

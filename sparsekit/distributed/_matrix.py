@@ -7,17 +7,15 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit._arguments import checked_matrix
 from sparsekit._convert import from_scipy
 from sparsekit._dense import as_array, like, refuse_gradients
 from sparsekit._extras import is_tensor
 from sparsekit._multiply import native_array
-from sparsekit._operator import host_matrix
-from sparsekit._validation import check_structure
 from sparsekit.distributed._halo import find_routes, split
 from sparsekit.distributed._startup import init
 from sparsekit.distributed._system import SpreadSystem
 from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES
-from sparsekit.kernels.host import plain
 from sparsekit.kernels.interface import HostMatrix
 from sparsekit.solvers._rows import cast, dtype_of
 from sparsekit.solvers._scaling import largest, scale_by
@@ -164,9 +162,7 @@ def _as_csr(rows: Any) -> HostMatrix:
             f"rows is a {type(rows).__name__}; expected a sparse matrix. Convert an array with "
             "sparsekit.from_dense, or read a file with distributed.load"
         )
-    matrix = host_matrix(rows)
-    check_structure(matrix)
-    matrix = plain(matrix)
+    matrix = checked_matrix(rows)
     if matrix.dtype.kind in "biu":
         matrix = matrix._with_data(matrix.data.astype(np.float64), copy=False)
     if matrix.dtype not in KERNEL_DTYPES:

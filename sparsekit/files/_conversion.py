@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit._convert import from_scipy
+from sparsekit._memory import require_memory
 from sparsekit.files._container import Container
 from sparsekit.files._destination import Destination
 from sparsekit.files._errors import reading
 from sparsekit.files._matrix_market.writer import write_coordinate
-from sparsekit.files._memory import require_memory
 from sparsekit.files._save import canonical, check_room, storable_dtype, whole_file, write
 from sparsekit.files._streaming import StreamedMatrix, can_stream, stream
 

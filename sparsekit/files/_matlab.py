@@ -16,9 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import scipy.io
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array, as_shape, compressed, coordinates, value_dtype
 from sparsekit.files._container import Container, MatrixInfo
-from sparsekit.files._memory import require_memory
 
 _HEADER_BYTES = 128
 _MATRIX_ELEMENT, _COMPRESSED_ELEMENT = 14, 15

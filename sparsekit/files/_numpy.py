@@ -13,6 +13,7 @@ import scipy.sparse
 from numpy.lib import format as npy
 
 from sparsekit._convert import from_scipy
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import (
     Array,
     as_shape,
@@ -21,7 +22,6 @@ from sparsekit.files._assemble import (
     value_dtype,
 )
 from sparsekit.files._container import ROOT, Container, MatrixInfo, ReadOptions, SingleMatrix
-from sparsekit.files._memory import require_memory
 
 _SPARSE_MEMBERS = {
     *("format", "shape", "_is_array", "data"),

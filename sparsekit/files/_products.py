@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array
-from sparsekit.files._memory import require_memory
 from sparsekit.kernels.cpu import scatter
 from sparsekit.kernels.cpu.csr import Csr
 from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit._convert import from_scipy
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array
-from sparsekit.files._memory import require_memory
 
 if TYPE_CHECKING:
     from sparsekit.files._hdf5.lines import Lines

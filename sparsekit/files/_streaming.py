@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array
 from sparsekit.files._container import Container, ReadOptions
 from sparsekit.files._detect import choose, open_container
 from sparsekit.files._errors import reading
 from sparsekit.files._load import Source
-from sparsekit.files._memory import require_memory
 from sparsekit.files._products import multiply
 from sparsekit.files._selection import select
 

@@ -4,10 +4,8 @@ import sys
 from numbers import Integral
 from typing import Any
 
+from sparsekit._arguments import checked_matrix, value_type
 from sparsekit._arrangement import arrange
-from sparsekit._operator import host_matrix, value_type
-from sparsekit._validation import check_structure
-from sparsekit.kernels.host import plain
 from sparsekit.sharding._choice import candidates, open_devices, worthwhile
 from sparsekit.sharding._operator import ShardedOperator
 
@@ -83,9 +81,7 @@ def shard(
     if is_auto:
         if not isinstance(columns, Integral) or columns < 1:
             raise ValueError(f"columns is {columns!r}; expected a whole number, 1 or more")
-        matrix = host_matrix(A)
-        check_structure(matrix)
-        matrix = arrange(plain(matrix), layout, blocksize).matrix
+        matrix = arrange(checked_matrix(A), layout, blocksize).matrix
         itemsize = (value_type(dtype, matrix.dtype) or matrix.dtype).itemsize
         backends = worthwhile(candidates(among), matrix, axis, itemsize, int(columns), resident)
     else:

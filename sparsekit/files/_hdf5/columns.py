@@ -11,10 +11,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array, value_dtype
 from sparsekit.files._hdf5.direct import Extents
 from sparsekit.files._hdf5.links import is_external
-from sparsekit.files._memory import require_memory
 from sparsekit.kernels.cpu.pool import get_num_threads
 
 _DEFLATE, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE

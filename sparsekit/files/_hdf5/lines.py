@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsekit._formats import CSRMatrix
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array, as_indices, check_entry_count, index_dtype
 from sparsekit.files._errors import reading
 from sparsekit.files._hdf5.stored import StoredSparse
-from sparsekit.files._memory import require_memory
 from sparsekit.files._read_ahead import read_ahead
 from sparsekit.kernels.cpu.pool import get_num_threads
 

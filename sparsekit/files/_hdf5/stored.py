@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array, compressed, coordinates
 from sparsekit.files._container import MatrixInfo
 from sparsekit.files._hdf5.columns import AnyColumn, Column, check_filters, read_whole
-from sparsekit.files._memory import require_memory
 
 
 @dataclass(frozen=True)

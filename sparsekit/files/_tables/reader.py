@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array
 from sparsekit.files._container import MatrixInfo, ReadOptions, SingleMatrix
 from sparsekit.files._matrix_market.header import BANNER
-from sparsekit.files._memory import require_memory
 from sparsekit.files._tables.cells import (
     check_blanks_separate,
     find_separator,
