@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels.cpu import integrals, staircase
 from sparsekit.kernels.cpu.integrals import LANES
+from sparsekit.kernels.cpu.panels import cache_aligned
 from sparsekit.kernels.cpu.pool import get_num_threads
-from sparsekit.kernels.cpu.screened import cache_aligned
 from sparsekit.kernels.cpu.staircase import Panels
 from sparsekit.screening._arguments import running_total
 from sparsekit.screening._basis import Basis, Evaluator

@@ -14,6 +14,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit.kernels.cpu.matrix import CpuMatrix, panel_registers, spmm_tasks
+from sparsekit.kernels.cpu.panels import split_panels
 from sparsekit.kernels.cpu.pool import parallel, task_count
 from sparsekit.kernels.cpu.ranges import elements_of, first_row, inner
 from sparsekit.kernels.cpu.simd import (
@@ -27,7 +28,6 @@ from sparsekit.kernels.cpu.simd import (
     raw,
     rows_fma,
     shift,
-    store,
     tile,
     total,
     zeros,
@@ -105,8 +105,7 @@ class Bsr(CpuMatrix):
         strides = k, lanes
         # Where each row of `dense` is used often, it pays to lay its panels out one by one.
         if k > 2 * lanes and height > _SMALL and len(self.data) > 64 * n:
-            panels = _cache_aligned((-(-k // lanes), n, lanes), dense.dtype)
-            _split_panels(task_count(dense.size), dense, panels)
+            panels = split_panels(dense, np.arange(n), lanes)
             dense, strides = panels.reshape(-1, lanes), (lanes, n * lanes)
         kernel = _spmm(rows, _unrolled(width), registers)
         kernel(spmm_tasks(self.work, out), *self._arguments, dense, n, *strides, out, alpha, beta)
@@ -123,13 +122,6 @@ def _tile_rows(height: int, dtype: np.dtype[Any]) -> int:
     if height <= choices[0]:
         return height
     return min(choices, key=lambda rows: -(-height // rows) * (rows + 1))
-
-
-def _cache_aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    size = int(np.prod(shape)) * dtype.itemsize
-    room = np.empty(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return room[start : start + size].view(dtype).reshape(shape)
 
 
 @parallel
@@ -152,22 +144,6 @@ def _find_blocks(work: Any, indices: Any, indptr: Any, size: int, block_columns:
                 for j in range(size):
                     if columns[start + row * length + block * size + j] != found[block] * size + j:
                         raise IndexError
-
-
-@parallel
-def _split_panels(work: Any, dense: Any, panels: Any) -> None:
-    """`panels[p, i] = dense[i, p * lanes : (p + 1) * lanes]`, for whole registers."""
-    task, tasks = fork(work)
-    (n, k), width = dense.shape, panels.shape[2]
-    source, target = raw((dense, panels))
-    lanes = lanes_in(target, 1)
-    first, last = elements_of(task, tasks, n)
-    for top in range(first, last, 16):
-        for p in range(len(panels)):
-            for i in range(top, min(top + 16, last)):
-                for j in range(p * width, min((p + 1) * width, k), lanes):
-                    part = load(source, i * k + j, zeros(target, lanes), k - j)
-                    store(target, (p * n + i - p) * width + j, part, lanes)
 
 
 @cache

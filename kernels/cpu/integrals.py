@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sparsekit.kernels.cpu.emit import I32, I64, Emitter, operation
 from sparsekit.kernels.cpu.jit import inlined
 from sparsekit.kernels.cpu.pool import parallel
-from sparsekit.kernels.cpu.simd import raw, shift
+from sparsekit.kernels.cpu.simd import claim, raw, shift
 from sparsekit.kernels.cpu.team import fork
 
 LANES = 8
@@ -74,12 +74,6 @@ def _evaluate(e: Emitter, kind: Any, library: Any, scratch: Any, bra: Any, ket: 
     prototype = ir.FunctionType(I32, [argument.type for argument in arguments])
     found = builder.call(builder.inttoptr(function, prototype.as_pointer()), arguments)
     return builder.icmp_signed("!=", found, I32(0))
-
-
-@operation(lambda counter: types.int64)
-def claim(e: Emitter, kind: Any, counter: Any) -> Any:
-    """`counter[0]`, which is raised by one atomically."""
-    return e.builder.atomic_rmw("add", counter[1], I64(1), "monotonic")
 
 
 @inlined

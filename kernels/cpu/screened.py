@@ -12,12 +12,13 @@ from typing import Any, Final, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.cpu.integrals import claim
 from sparsekit.kernels.cpu.jit import inlined
 from sparsekit.kernels.cpu.matrix import for_kernels
+from sparsekit.kernels.cpu.panels import split_panels
 from sparsekit.kernels.cpu.pool import get_num_threads, parallel, task_count
 from sparsekit.kernels.cpu.simd import (
     REGISTER_BYTES,
+    claim,
     fma,
     keep,
     lanes_in,
@@ -96,8 +97,7 @@ def _by_gathering(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, o
     strips = np.pad(rows, padding, "edge"), np.pad(cuts[rows], padding)
     tile_rows, registers = (3, 4) if B.dtype.kind == "c" else (6, 2)
     lanes = registers * REGISTER_BYTES // B.itemsize
-    panels = cache_aligned((-(-B.shape[1] // lanes), len(columns), lanes), B.dtype)
-    _split_panels(task_count(panels.size), B, columns, panels)
+    panels = split_panels(B, columns, lanes)
     work = int(cuts.sum()) * len(panels)
     tasks = min(task_count(work), len(strips[0]) // _HEIGHT, get_num_threads())
     width = min(len(columns), _DEPTH if by_columns else _WIDTH)
@@ -107,14 +107,6 @@ def _by_gathering(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, o
     room = width, buffers, np.empty((tasks, _HEIGHT), np.int64), np.zeros(1, np.int64)
     kernel = _gathered_strips(tile_rows, registers)
     kernel(tasks, _Source.of(A), by_columns, columns, *strips, *room, panels, out)
-
-
-def cache_aligned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    start = -room.ctypes.data % 64
-    return np.ndarray(shape, dtype, room, start)
 
 
 @parallel
@@ -130,21 +122,6 @@ def _masked_rows(work: Any, A: Any, rows: Any, depths: Any, x: Any, out: Any) ->
             entries = keep(load(row, j, sums, k - j), kept_by, j, r)
             sums = fma(entries, load(vector, j, sums, k - j), sums)
         target[rows[r]] = total(sums)
-
-
-@parallel
-def _split_panels(work: Any, B: Any, order: Any, panels: Any) -> None:
-    """`panels[p, i] = B[order[i], p * width : (p + 1) * width]`, for whole registers."""
-    task, tasks = fork(work)
-    n, (count, k, width) = B.shape[1], panels.shape
-    source, target = raw((B, panels))
-    lanes = lanes_in(target, 1)
-    for top in range(16 * task, k, 16 * tasks):
-        for p in range(count):
-            for i in range(top, min(top + 16, k)):
-                for j in range(p * width, min((p + 1) * width, n), lanes):
-                    part = load(source, order[i] * n + j, zeros(target, lanes), n - j)
-                    store(target, (p * k + i - p) * width + j, part, lanes)
 
 
 @inlined

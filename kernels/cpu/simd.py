@@ -55,6 +55,12 @@ def shift(e: Emitter, kind: Any, pointer: Any, by: Any) -> Any:
     return e.address(pointer, by)
 
 
+@operation(lambda counter: types.int64)
+def claim(e: Emitter, kind: Any, counter: Any) -> Any:
+    """`counter[0]`, which is raised by one atomically."""
+    return e.builder.atomic_rmw("add", counter[1], I64(1), "monotonic")
+
+
 @operation(lambda index, extent: types.boolean)
 def outside(e: Emitter, kind: Any, index: Any, extent: Any) -> Any:
     """`not 0 <= index < extent`, in one comparison."""

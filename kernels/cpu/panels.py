@@ -1,0 +1,46 @@
+"""A dense operand laid out panel by panel, for kernels that read each of its rows many times."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekit.kernels.cpu.pool import parallel, task_count
+from sparsekit.kernels.cpu.simd import lanes_in, load, raw, store, zeros
+from sparsekit.kernels.cpu.team import fork
+
+
+def split_panels(dense: NDArray[Any], rows: NDArray[np.int64], width: int) -> NDArray[Any]:
+    """`panels[p, i] = dense[rows[i], p * width : (p + 1) * width]`, filled up with zeros.
+
+    `dense` is C-ordered, and `width` is a whole number of registers.
+    """
+    panels = cache_aligned((-(-dense.shape[1] // width), len(rows), width), dense.dtype, np.empty)
+    _split(task_count(panels.size), dense, rows, panels)
+    return panels
+
+
+def cache_aligned(
+    shape: tuple[int, ...], dtype: Any, allocate: Callable[..., NDArray[Any]] = np.zeros
+) -> NDArray[Any]:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    room = allocate(prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
+
+
+@parallel
+def _split(work: Any, dense: Any, rows: Any, panels: Any) -> None:
+    """Sixteen rows at a time, which stay in the cache while each panel takes its part."""
+    task, tasks = fork(work)
+    k, (count, n, width) = dense.shape[1], panels.shape
+    source, target = raw((dense, panels))
+    lanes = lanes_in(target, 1)
+    first, last = n * task // tasks, n * (task + 1) // tasks
+    for top in range(first, last, 16):
+        for p in range(count):
+            for i in range(top, min(top + 16, last)):
+                for j in range(p * width, (p + 1) * width, lanes):
+                    part = load(source, rows[i] * k + min(j, k), zeros(target, lanes), k - j)
+                    store(target, (p * n + i - p) * width + j, part, lanes)
