@@ -1,4 +1,4 @@
-"""Attention on the CPU: brings operands into the form that `softmax` takes, and cuts the work."""
+"""Attention on the CPU: brings operands into the form that its kernels take, and cuts the work."""
 
 import math
 import sys
@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparsekit.kernels.cpu import softmax
+from sparsekit.kernels.cpu import decoding, softmax
 from sparsekit.kernels.cpu.pool import get_num_threads, task_count
 from sparsekit.kernels.cpu.simd import REGISTER_BYTES
+from sparsekit.kernels.cpu.tokens import Strided, Tiles
 from sparsekit.kernels.interface import Attention
 from sparsekit.kernels.masks import Bits, TiledMask, transposed
 
@@ -98,8 +99,8 @@ class CpuAttention(Attention):
         dtype, shape = grouped.dtype, (groups, parts, members * queries)
         sums, totals = np.zeros((*shape, value_dim), dtype), np.zeros(shape, dtype)
         peaks = np.full(shape, np.finfo(dtype).min)
-        scratch = _empty(q, tasks, softmax.DECODING_KEYS * (1 + dim + value_dim)).numpy()
-        softmax.decode(
+        scratch = _empty(q, tasks, decoding.DECODING_KEYS * (1 + dim + value_dim)).numpy()
+        decoding.decode(
             *(tasks, scratch, self._for_decoding, heads, scale),
             *(grouped, _strided(k), _strided(v), sums, peaks, totals),
         )
@@ -108,15 +109,15 @@ class CpuAttention(Attention):
         return torch.tensor(out, device=q.device), torch.tensor(lse, device=q.device)
 
     @cached_property
-    def _by_queries(self) -> softmax.Tiles:
+    def _by_queries(self) -> Tiles:
         return _tiles(self.mask, transposed(self.mask.bits))
 
     @cached_property
-    def _by_keys(self) -> softmax.Tiles:
+    def _by_keys(self) -> Tiles:
         return _tiles(self.mask.T, self.mask.bits)
 
     @cached_property
-    def _for_decoding(self) -> softmax.Tiles:
+    def _for_decoding(self) -> Tiles:
         return _tiles(self.mask, self.mask.bits)
 
 
@@ -148,7 +149,7 @@ def _tasks(work: int, units: int) -> int:
 def _merged(
     sums: NDArray[Any], peaks: NDArray[Any], totals: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The output and `lse`, from those of the parts along axis 1 that `softmax.decode` gives."""
+    """The output and `lse`, from those of the parts along axis 1 that `decoding.decode` gives."""
     with np.errstate(all="ignore"):
         peak = peaks.max(1)
         carries = np.exp(peaks - peak[:, None])
@@ -161,9 +162,9 @@ def _panel_lanes(q: Tensor) -> int:
     return softmax.PANEL_REGISTERS * REGISTER_BYTES // max(q.itemsize, 4)
 
 
-def _tiles(mask: TiledMask, bits: Bits) -> softmax.Tiles:
+def _tiles(mask: TiledMask, bits: Bits) -> Tiles:
     padded = np.append(bits, np.zeros(4, np.uint8))
-    return softmax.Tiles(
+    return Tiles(
         int(mask.block_size), int(mask.planes), mask.indptr, mask.columns, mask.kinds, padded
     )
 
@@ -174,12 +175,12 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if is_readable else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _strided(tensor: Tensor) -> softmax.Strided:
+def _strided(tensor: Tensor) -> Strided:
     """The caller must keep the tensor for as long as this is used."""
     (batch, heads, tokens, dim), size = tensor.shape, tensor.itemsize
     strides = tensor.stride(0) * size, tensor.stride(1) * size, tensor.stride(2) * size
     shape, is_bfloat16 = (batch, heads, tokens, dim), tensor.dtype == torch.bfloat16
-    return softmax.Strided(tensor.data_ptr(), shape, strides, is_bfloat16)
+    return Strided(tensor.data_ptr(), shape, strides, is_bfloat16)
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:

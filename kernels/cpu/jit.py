@@ -22,7 +22,6 @@ from numba.misc.appdirs import user_cache_dir
 
 # Kernels allocate nothing, so they do without reference counts, on which threads would contend.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_HELPER_MODULES = ("emit", "jit", "ranges", "simd", "sliced", "team")
 
 
 def compiled(function: Callable[..., Any], *, c_callable: bool = False) -> Any:
@@ -100,6 +99,6 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
 
 @cache
 def _digest(source: Path) -> str:
-    """A hash of a kernel's file and of the files whose helpers any kernel may inline."""
-    shared = [Path(__file__).with_name(f"{name}.py") for name in _HELPER_MODULES]
+    """A hash of a kernel's file and of this folder's, whose helpers any kernel may inline."""
+    shared = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in (source, *shared))).hexdigest()
