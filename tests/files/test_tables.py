@@ -94,6 +94,9 @@ def test_encodings(load, encoding):
         ("1.5,2 # a; b\n3,4", [[1.5, 2], [3, 4]]),
         ("b\n-----\n1\n2", [1, 2]),
         ("b,note\n1,-\n2,checked", [1, 2]),
+        ("b\tnote\n1.5\tcase 2\n2.5\tcase 3", [1.5, 2.5]),
+        ("1 + 2i\t 3\n4 \t5", [[1 + 2j, 3], [4, 5]]),
+        ("1 2\t3\ninf 5\t6", [[1, 2, 3], [np.inf, 5, 6]]),
     ],
 )
 def test_forms_that_settle_themselves(load, text, expected):
@@ -143,6 +146,10 @@ def test_an_ambiguous_mark_is_an_error_until_the_caller_says(load, text, with_po
         ("1 234,5\n2 345,5", r"line 1.*a blank may lie inside a number"),
         ("1 250\n2 000", r"line 2.*a blank may lie inside a number"),
         ("1 +2i\n3 -4i", r"line 1.*a blank may lie inside a number"),
+        ("1 000\t2 000\n3 000\t4 000", r"line 1.*a blank may lie inside a number"),
+        ("1 250,5\t2\n3 100,5\t4", r"line 1.*a blank may lie inside a number"),
+        ("1\t\t3\n4\t 5\t", r"line 1 has nothing in column 2"),
+        ("1\t2 + 3i\t\n2\t\t5", r"line 1 has nothing in column 3"),
         ("[1,,3]", r"line 1 has nothing in column 2"),
         ("1.5;;3", r"line 1 has nothing in column 2"),
         ("[1, 2,\n3", r"brackets do not match by line 2"),

@@ -9,6 +9,7 @@ from sparsekit.files._text import excerpt
 _BLANKS = re.compile(r"[ \t]+")
 # 1 234,5 or 1 000, which blanks would split into numbers that nobody meant.
 _SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}( \d{3})*( \d{3},\d+| 0\d\d(\.\d+)?)")
+_NUMBER_AND_MORE = re.compile(r" *[-+.(]*(\d|nan\b|inf\b)\S* +\S", re.I)
 SPACED_IMAGINARY_PART = re.compile(r" ([+-]) +(?=\S+[ij]\b)")  # 1 + 2i, as MATLAB shows it
 LOOSE_IMAGINARY_PART = re.compile(r"(?<=[\d.]) +(?=[+-][\d.]+([eE][+-]?\d+)? *[ij]\b)")  # 1 -2i
 
@@ -49,10 +50,7 @@ def find_separator(lines: list[tuple[int, str]], heading: str | None, decimal: s
     for separator in ";|":
         if any(separator in line for _, line in unquoted):
             return separator
-    if any("\t" in line.strip() for _, line in unquoted):
-        blank = "\t" if all(" " not in line.strip() for _, line in unquoted) else " "
-    else:
-        blank = " "
+    blank = "\t" if _only_tabs_separate([line for _, line in unquoted]) else " "
     with_commas = [(number, line) for number, line in unquoted if "," in line]
     if not with_commas or decimal == ",":
         return blank
@@ -79,14 +77,24 @@ def find_separator(lines: list[tuple[int, str]], heading: str | None, decimal: s
     )
 
 
+def _only_tabs_separate(lines: list[str]) -> bool:
+    """Spaces that pad a cell or part the words of a remark must not hide an empty cell."""
+    cells = (cell for line in lines for cell in SPACED_IMAGINARY_PART.sub(r"\1", line).split("\t"))
+    has_tabs = any("\t" in line.strip() for line in lines)
+    return has_tabs and not any(map(_NUMBER_AND_MORE.match, cells))
+
+
 def check_blanks_separate(lines: list[tuple[int, str]]) -> None:
     """Refuse blanks that may as well lie inside a number."""
-    grouped = all(
-        any(form.fullmatch(line.strip()) for form in GROUPED.values()) for _, line in lines
-    )
+
+    def spaced(line: str) -> list[str]:
+        return [cell.strip() for cell in line.split("\t") if _NUMBER_AND_MORE.match(cell)]
+
+    cells = (cell for _, line in lines for cell in spaced(line))
+    grouped = all(any(form.fullmatch(cell) for form in GROUPED.values()) for cell in cells)
     for number, line in lines:
         if LOOSE_IMAGINARY_PART.search(line) or (
-            grouped and _SPACED_THOUSANDS.fullmatch(line.strip())
+            grouped and any(map(_SPACED_THOUSANDS.fullmatch, spaced(line)))
         ):
             raise ValueError(
                 f"line {number} is {excerpt(line)}, where a blank may lie inside a number; remove "
