@@ -181,6 +181,16 @@ def test_a_long_table_is_held_to_the_same_rules(load, separator, newline):
         load(f"{text}1_0{separator}3")
 
 
+@pytest.mark.parametrize("titles", ["", "Model 1.5\r\n\r\na;b\r\n"])
+def test_an_ambiguous_mark_far_down_is_an_error_too(load, titles):
+    text = titles + "0;0\r\n" * 5000 + "-1.250;2\r\n"
+    with pytest.raises(sk.FileFormatError, match=r"'-1.250', whose mark may be"):
+        load(text)
+    assert load(text, decimal=".")[-1] == [-1.25, 2]
+    assert load(text, decimal=",")[-1] == [-1250, 2]
+    assert load(f"{text}0.5;3")[-2:] == [[-1.25, 2], [0.5, 3]]
+
+
 @pytest.mark.parametrize("header", [True, False])
 @pytest.mark.parametrize("at", [0, 1, 4999])
 def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):

@@ -18,7 +18,7 @@ from sparsekit.files._tables.cells import (
     without_brackets,
 )
 from sparsekit.files._tables.margins import check_not_column_numbers, data_cells, split_off_heading
-from sparsekit.files._tables.numerals import Row, find_decimal_mark, parse_cell
+from sparsekit.files._tables.numerals import GROUPED, Row, find_decimal_mark, parse_cell
 from sparsekit.files._text import numbered_lines, open_text
 
 _SAMPLE_BYTES = 1 << 14
@@ -26,6 +26,8 @@ _SAMPLE_BYTES = 1 << 14
 _QUICK_BYTES_PER_BYTE, _CAREFUL_BYTES_PER_BYTE = 8, 100
 _SIZE_REMEDY = "save it as .npy or HDF5"
 _TRAILING_COMMENT = re.compile(r' [#%] [^"]*$|\t# [^"]*$')
+_LINE_ENDING = re.compile(rb"\r\n?|\n")
+_CELL_WITH_POINT = re.compile(rb"\d*\.[^;\s]*")
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?', re.I)  # Excel's first line
 
 
@@ -78,7 +80,19 @@ def _parse_quickly(text: bytes, options: ReadOptions) -> Array | None:
         )
     except ValueError:
         return None
+    # The beginning may hold only whole numbers, and so not show what a later point means.
+    if separator == ";" and not (options.decimal or _settles_points(text, first_line)):
+        return None
     return table if np.array_equal(table[: len(sample)], sample, equal_nan=True) else None
+
+
+def _settles_points(text: bytes, first_line: int) -> bool:
+    """Whether the rows from `first_line` on have no point, or one that cannot group thousands."""
+    *_, rows = _LINE_ENDING.split(text, first_line - 1) if first_line > 1 else [text]
+    return b"." not in rows or any(
+        not GROUPED[","].fullmatch(cell.group().decode("latin-1"))
+        for cell in _CELL_WITH_POINT.finditer(rows)
+    )
 
 
 def _parse_carefully(text: bytes, options: ReadOptions) -> tuple[Array, int, str]:
