@@ -191,6 +191,22 @@ def test_an_ambiguous_mark_far_down_is_an_error_too(load, titles):
     assert load(f"{text}0.5;3")[-2:] == [[-1.25, 2], [0.5, 3]]
 
 
+@pytest.mark.parametrize("banner", ["", "%%Matrix Market matrix coordinate real general\n"])
+@pytest.mark.parametrize("n", [2, 3000])
+def test_matrix_market_without_a_sound_banner_is_not_taken_for_a_table(load, banner, n):
+    text = f"{banner}{n} {n} {n}\n" + "".join(f"{k} {k} 1.5\n" for k in range(1, n + 1))
+    with pytest.raises(
+        sk.FileFormatError, match=rf"line {1 + bool(banner)} is '{n} {n} {n}'.*banner"
+    ):
+        load(text)
+    assert load(text, header=False)[:2] == [[n, n, n], [1, 1, 1.5]]
+
+
+@pytest.mark.parametrize("text", ["2.0 2.0 1.0\n1 1 5", "2 2 1\n3 1 5", "2 2 1\n1.5 1 5"])
+def test_a_table_that_only_resembles_coordinates_is_read(load, text):
+    assert load(text)[0] == [2, 2, 1]
+
+
 @pytest.mark.parametrize("header", [True, False])
 @pytest.mark.parametrize("at", [0, 1, 4999])
 def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):

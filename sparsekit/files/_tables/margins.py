@@ -2,8 +2,9 @@
 
 import re
 
+from sparsekit.files._assemble import Array
 from sparsekit.files._tables.numerals import Row
-from sparsekit.files._text import excerpt
+from sparsekit.files._text import excerpt, numbered_lines
 
 _HEADER_REMEDY = "say whether it is a heading, with header=True or False (--header, --no-header)"
 # A mistyped or missing number must not pass for a title, and be skipped.
@@ -61,6 +62,23 @@ def check_not_column_numbers(rows: list[Row]) -> None:
             f"line {first.line} holds {excerpt(' '.join(first.cells))}, which may be values or the "
             f"column numbers that pandas writes; {_HEADER_REMEDY}"
         )
+
+
+def check_not_coordinates(table: Array, beginning: bytes) -> None:
+    """Matrix Market without a sound banner would pass for a table of three columns."""
+    if table.shape[1] != 3 or len(table) < 2 or table[0, 2] != len(table) - 1:
+        return
+    extents, indices = table[0, :2].real, table[1:, :2].real
+    if not ((indices == indices.round()) & (indices >= 0) & (indices <= extents)).all():
+        return
+    sizes = [f"{size.real:.0f}" for size in table[0]]
+    for number, line in numbered_lines(beginning):
+        if line.split() == sizes:
+            raise ValueError(
+                f"line {number} is {excerpt(line)}, which may be values or the sizes of a sparse "
+                "matrix; start the file with a banner such as '%%MatrixMarket matrix coordinate "
+                "real general', or pass header=False (--no-header) for a dense table"
+            )
 
 
 def data_cells(rows: list[Row], titles: list[str]) -> list[Row]:

@@ -17,7 +17,12 @@ from sparsekit.files._tables.cells import (
     split_cells,
     without_brackets,
 )
-from sparsekit.files._tables.margins import check_not_column_numbers, data_cells, split_off_heading
+from sparsekit.files._tables.margins import (
+    check_not_column_numbers,
+    check_not_coordinates,
+    data_cells,
+    split_off_heading,
+)
 from sparsekit.files._tables.numerals import GROUPED, Row, find_decimal_mark, parse_cell
 from sparsekit.files._text import numbered_lines, open_text
 
@@ -60,6 +65,8 @@ def _parse(text: bytes, options: ReadOptions) -> Array:
     if table is None:
         require_memory(_CAREFUL_BYTES_PER_BYTE * len(text), "a table in this form", _SIZE_REMEDY)
         table, _, _ = _parse_carefully(text, options)
+    if options.header is not False:
+        check_not_coordinates(table, text[:_SAMPLE_BYTES])
     return table.ravel() if 1 in table.shape else table
 
 
