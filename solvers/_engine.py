@@ -17,7 +17,7 @@ from sparsekit.solvers._arguments import as_preconditioner
 from sparsekit.solvers._bicgstab import BiCGSTAB
 from sparsekit.solvers._cg import CG
 from sparsekit.solvers._chebyshev import ChebyshevIteration
-from sparsekit.solvers._gmres import GMRES
+from sparsekit.solvers._gmres import GMRES, BasisMemoryError
 from sparsekit.solvers._krylov import Action, Krylov
 from sparsekit.solvers._minres import MINRES
 from sparsekit.solvers._refinement import Refinement
@@ -43,6 +43,8 @@ class Engine:
     """A system with the caller's choices, and whatever has been set up for it so far."""
 
     survey_type = Survey
+    can_leave_a_run = True
+    """Whether it can go on to the next stage when a run fails to start."""
 
     def __init__(
         self,
@@ -142,12 +144,13 @@ class Engine:
         except (ValueError, MemoryError) as error:
             if self.preconditioner != "auto" or self.method in ("direct", "chebyshev"):
                 raise
-            if isinstance(error, MemoryError):
-                strategy.record_no_room(stage)
-            for column in columns:
-                column.status = Status.BREAKDOWN
-            return Attempt(*names, 0, f"{NOT_SET_UP} ({error})")
-        work.improve(setup, stage.horizon)
+            return Attempt(*names, 0, _skip(stage, work, strategy, error))
+        try:
+            work.improve(setup, stage.horizon)
+        except BasisMemoryError as error:
+            if self.method != "auto" or not self.can_leave_a_run:
+                raise
+            return Attempt(*names, 0, _skip(stage, work, strategy, error))
         worst = max(range(len(columns)), key=lambda i: SEVERITY[columns[i].outcome])
         column, (steps_before, residual_before) = columns[worst], before[worst]
         steps, rate = column.iterations - steps_before, None
@@ -240,6 +243,15 @@ class Engine:
         if isinstance(self.given, System):
             return self.given.is_hermitian()
         return BY_NAME.get(self.preconditioner or "", Preconditioner).keeps_symmetry
+
+
+def _skip(stage: Stage, work: Refinement, strategy: Strategy, error: Exception) -> str:
+    """Leave the unsolved columns to the next stage, and return the outcome of this one."""
+    if isinstance(error, MemoryError):
+        strategy.record_no_room(stage)
+    for j in work.unsolved:
+        work.columns[j].status = Status.BREAKDOWN
+    return f"{NOT_SET_UP} ({error})"
 
 
 def _preconditioner_of(stage: Stage) -> str | None:

@@ -18,6 +18,10 @@ from sparsekit.solvers._krylov import Krylov, Step
 from sparsekit.solvers._status import Status
 
 
+class BasisMemoryError(MemoryError):
+    """GMRES's basis does not fit, where the few vectors of another method still may."""
+
+
 class GMRES(Krylov):
     """`restart + 4` vectors, and `restart` more if the preconditioner may vary between steps."""
 
@@ -25,13 +29,19 @@ class GMRES(Krylov):
         super().__init__(*arguments)
         self._restart = min(restart, self.n)
         self._flexible = not (self.M is None or isinstance(self.M, Diagonal))
-        self._V = self.backend.basis(self._restart + 1, *self.shape, self.dtype)
-        self._Z = (
-            self.backend.basis(self._restart, *self.shape, self.dtype)
-            if self._flexible
-            else self._V
-        )
-        self._spare = self.vectors()
+        try:
+            self._V = self.backend.basis(self._restart + 1, *self.shape, self.dtype)
+            self._Z = (
+                self.backend.basis(self._restart, *self.shape, self.dtype)
+                if self._flexible
+                else self._V
+            )
+            self._spare = self.vectors()
+        except MemoryError as error:
+            raise BasisMemoryError(
+                f"there is not enough memory for {self._restart} steps of GMRES; free some, lower "
+                "restart, or use 'bicgstab'"
+            ) from error
         self._problems: list[_LeastSquares] = []
         self.period = self._restart
 

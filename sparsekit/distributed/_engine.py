@@ -27,6 +27,7 @@ class SpreadEngine(Engine):
 
     system: SpreadSystem
     survey_type = SpreadSurvey
+    can_leave_a_run = False  # The other ranks would not know of it, and would fall out of step.
 
     def _stages(self, strategy: Strategy) -> Iterator[Stage]:
         yield from super()._stages(strategy)

@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.sparse.linalg as sl
 import torch
 
 import sparsekit as sk
+from sparsekit.kernels import get_backend
 from sparsekit.solvers import _memory
 from sparsekit.solvers.preconditioners import _superlu
 from tests.helpers import laplacian, relative_residual, run_python
@@ -86,6 +88,21 @@ def test_a_last_choice_that_does_not_fit_is_named_as_the_cause(monkeypatch):
     shift = sk.from_dense(np.roll(np.eye(50), 1, 0))
     with pytest.raises(sk.ConvergenceError, match=r"last choice could not be set up.*not enough"):
         sk.solve(shift, np.eye(50)[0], method="gmres", restart=5)
+
+
+def test_a_basis_that_does_not_fit_leaves_the_solve_to_a_leaner_method(monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(type(get_backend("cpu")), "basis", run_out)
+    A = scipy.sparse.diags_array([-1.0, 4.0, -2.0], offsets=[-1, 0, 1], shape=(400, 400))
+    with pytest.raises(MemoryError, match=r"30 steps of GMRES.*lower restart"):
+        sk.solve(A, B, method="gmres")
+    for preconditioner in "auto", "jacobi":
+        result = sk.solve(A, B, preconditioner=preconditioner)
+        assert "not enough memory" in result.attempts[0].outcome
+        assert result.method == "bicgstab"
+        assert relative_residual(A, result.x, B) <= 1e-8
 
 
 def test_the_default_budget_follows_the_memory_that_is_left(monkeypatch):
