@@ -4,18 +4,15 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.sparse
 
 import sparsekit as sk
 from sparsekit._memory import require_memory
-from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened, read
+from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened
 from sparsekit.cli._output import (
     BAD_INPUT,
     check_plot,
@@ -27,10 +24,11 @@ from sparsekit.cli._output import (
 )
 from sparsekit.files import StreamedMatrix
 from sparsekit.files._assemble import Array
-from sparsekit.files._container import ROOT, Container
+from sparsekit.files._container import ROOT
 from sparsekit.files._conversion import as_format
 from sparsekit.files._destination import Destination
 from sparsekit.files._detect import choose
+from sparsekit.files._right_hand_sides import read_rhs
 from sparsekit.files._save import check_room, write
 from sparsekit.solvers import METHODS, PRECONDITIONERS
 
@@ -89,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{container.label_of(name)} has shape {shape}; expected a square matrix"
             )
         require_memory(64 * shape[0], f"solving for {shape[0]:,} unknowns")
-        b, rhs = _given_rhs(arguments, partial(_read_rhs, n=shape[0]))
+        b, rhs = _given_rhs(arguments, shape[0], slice(0, shape[0]))
         destination = _destination(arguments, [(arguments.file, name), *rhs])
         A = load_or_stream(container, name, arguments.max_memory)
         if not isinstance(A, StreamedMatrix):
@@ -123,7 +121,6 @@ def _run_as_rank(arguments: argparse.Namespace) -> int:
 
 def _solve_as_rank(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     from sparsekit import distributed
-    from sparsekit.distributed._files import read_rows
 
     with ranks.together() as agree, opened(arguments.file, arguments) as container:
         name = choose(container, arguments.name)
@@ -133,7 +130,7 @@ def _solve_as_rank(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     reading = {key: getattr(arguments, key) for key in ("orientation", "shape", "follow_external")}
     A = distributed.load(arguments.file, name, **reading)
     with ranks.together() as agree:
-        b, rhs = _given_rhs(arguments, partial(read_rows, n=A.shape[0], rows=A.rows))
+        b, rhs = _given_rhs(arguments, A.shape[0], A.rows)
         agree(whether_b_is_given=b is not None)
         if not ranks.rank:
             check_plot(arguments.plot)
@@ -205,28 +202,15 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _given_rhs(
-    arguments: argparse.Namespace, reader: Callable[[Container, str], Array]
+    arguments: argparse.Namespace, n: int, rows: slice
 ) -> tuple[Array | None, list[tuple[Path, str]]]:
-    """The right-hand sides as a vector or as columns, and where they came from."""
+    """Some `rows` of the right-hand sides for `n` unknowns, and where they came from."""
     if arguments.rhs is None and arguments.rhs_name is None:
         return None, []
     path = arguments.rhs or arguments.file
     with opened(path, arguments) as container:
         name = choose(container, arguments.rhs_name, dense_first=True)
-        return reader(container, name), [(path, name)]
-
-
-def _read_rhs(container: Container, name: str, n: int) -> Array:
-    b, label = read(container, name), container.label_of(name)
-    if b.shape[0] != n and b.shape != (1, n):
-        raise ValueError(
-            f"{label} has shape {b.shape}; expected {n:,} values, or {n:,} rows with a column for "
-            "each right-hand side"
-        )
-    if scipy.sparse.issparse(b):
-        require_memory(b.shape[0] * b.shape[1] * b.dtype.itemsize, f"{label}, made dense,")
-        b = b.toarray()
-    return np.asarray(b.ravel() if b.size == n else b)
+        return read_rhs(container, name, n, rows), [(path, name)]
 
 
 def _destination(

@@ -6,7 +6,6 @@ from contextlib import closing
 from typing import Any, Final, Literal
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._formats import CSRMatrix
@@ -20,8 +19,9 @@ from sparsekit.files._detect import choose, open_container
 from sparsekit.files._errors import reading
 from sparsekit.files._hdf5.columns import Column
 from sparsekit.files._hdf5.reader import Hdf5File
-from sparsekit.files._hdf5.stored import StoredDense, StoredSparse
+from sparsekit.files._hdf5.stored import StoredSparse
 from sparsekit.files._load import Source
+from sparsekit.files._right_hand_sides import read_rhs
 from sparsekit.files._save import write
 from sparsekit.files._streaming import DEFAULT_MAX_MEMORY, can_stream, stream
 
@@ -103,7 +103,7 @@ def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> 
     array([3., 4.])
     """
     with init().together(), closing(open_container(path, ReadOptions())) as container:
-        return read_rows(container, choose(container, name, dense_first=True), A.shape[0], A.rows)
+        return read_rhs(container, choose(container, name, dense_first=True), A.shape[0], A.rows)
 
 
 def save_vector(
@@ -133,22 +133,6 @@ def save_vector(
     with init().together():
         if whole is not None:
             write(Destination.checked(path, name, **options), whole)
-
-
-def read_rows(container: Container, name: str, n: int, rows: slice) -> NDArray[Any]:
-    """Some `rows` of right-hand sides for `n` unknowns. A single row or column gives a vector."""
-    label = container.label_of(name)
-    with reading(label):
-        stored = container.stored(name) if isinstance(container, Hdf5File) else None
-        if isinstance(stored, StoredDense) and stored.info.shape[:1] == (n,):
-            part = stored.read_rows(rows.start, rows.stop)
-        else:
-            whole = container.read(name)
-            if whole.shape[:1] != (n,) and whole.shape != (1, n):
-                raise ValueError(f"its shape is {whole.shape}; expected {n:,} values or rows")
-            whole = whole if whole.shape[0] == n else whole.T
-            part = whole.tocsr()[rows].toarray() if scipy.sparse.issparse(whole) else whole[rows]
-    return np.array(part[:, 0] if part.shape[1:] == (1,) else part)
 
 
 def _read_share(container: Container, name: str, rank: int, size: int) -> Any:

@@ -99,6 +99,10 @@ class Container(ABC):
     def read(self, name: str) -> Any:
         """Read `name` into a validated format class, or a NumPy array if it is dense."""
 
+    def read_rows(self, name: str, rows: slice) -> Any:
+        """Some rows of the dense array `name`, reading no others if the file allows."""
+        return self.read(name)[rows]
+
     def close(self) -> None:  # noqa: B027 (most containers hold nothing open)
         """Release the file."""
 

@@ -97,6 +97,11 @@ def test_files_that_do_not_suit_are_refused_on_all_ranks(three, tmp_path):
     sk.save(path, laplacian(4), "A", overwrite=True)
     sk.save(tmp_path / "x.npy", np.ones(5))
     assert "expected 4 values" in str(three.error(load_and_multiply, path, "x.npy"))
+    wide = sp.coo_array(([1.0], ([0], [0])), shape=(4, 10**14))
+    sk.save(tmp_path / "wide.mtx", wide)
+    error = three.error(load_and_multiply, path, "wide.mtx")
+    assert type(error) is MemoryError
+    assert "wide.mtx: its dense form needs" in str(error)
     sk.save(tmp_path / "x.npy", np.ones(4), overwrite=True)
     error = three.error(load_and_multiply, path, "x.npy", tmp_path / "x.npy")
     assert type(error) is FileExistsError

@@ -9,7 +9,7 @@ from sparsekit.files._container import ROOT, Container, MatrixInfo, ReadOptions
 from sparsekit.files._hdf5 import layouts
 from sparsekit.files._hdf5.links import children, external_links
 from sparsekit.files._hdf5.node import Node
-from sparsekit.files._hdf5.stored import Stored
+from sparsekit.files._hdf5.stored import Stored, StoredDense
 
 _MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
@@ -77,6 +77,11 @@ class Hdf5File(Container):
 
     def read(self, name: str) -> Any:
         return self.stored(name).read()
+
+    def read_rows(self, name: str, rows: slice) -> Any:
+        stored = self.stored(name)
+        assert isinstance(stored, StoredDense)
+        return stored.read_rows(rows.start, rows.stop)
 
     def stored(self, name: str) -> Stored:
         node = self._node(name)
