@@ -207,6 +207,17 @@ def test_a_table_that_only_resembles_coordinates_is_read(load, text):
     assert load(text)[0] == [2, 2, 1]
 
 
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_row_numbers_without_a_title_are_not_taken_for_values(load, rows):
+    frame = pd.DataFrame({"b": np.arange(rows) + 0.5})
+    as_r_writes = "b\n" + "".join(f"{k + 1} {k}.5\n" for k in range(rows))
+    for text in frame.to_csv(sep=" "), frame.to_string(), as_r_writes:
+        with pytest.raises(sk.FileFormatError, match=r"line 2 .* values or row numbers"):
+            load(text)
+        assert load(f"index {text}") == frame.b.tolist()
+        assert np.shape(load(f"#{text}")) == (rows, 2)
+
+
 @pytest.mark.parametrize("header", [True, False])
 @pytest.mark.parametrize("at", [0, 1, 4999])
 def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):

@@ -64,6 +64,20 @@ def check_not_column_numbers(rows: list[Row]) -> None:
         )
 
 
+def check_no_untitled_row_numbers(rows: list[Row], titles: list[str]) -> None:
+    """Between blanks, pandas and R leave no trace of their row numbers but a missing title."""
+    first, *rest = rows
+    if not (rest and titles and len(titles) == len(first.cells) - 1 and first.cells[-1]):
+        return
+    start = int(first.cells[0] == "1")
+    counts = all(row.cells[0] == str(number) for number, row in enumerate(rows, start))
+    if counts and titles[0].lower() not in _INDEX_TITLES:
+        raise ValueError(
+            f"line {first.line} has a column more than the heading, and the first may be values or "
+            "row numbers; title it 'index' to skip it, or start the heading with # to keep it"
+        )
+
+
 def check_not_coordinates(table: Array, beginning: bytes) -> None:
     """Matrix Market without a sound banner would pass for a table of three columns."""
     if table.shape[1] != 3 or len(table) < 2 or table[0, 2] != len(table) - 1:

@@ -18,6 +18,7 @@ from sparsekit.files._tables.cells import (
     without_brackets,
 )
 from sparsekit.files._tables.margins import (
+    check_no_untitled_row_numbers,
     check_not_column_numbers,
     check_not_coordinates,
     data_cells,
@@ -121,6 +122,7 @@ def _parse_carefully(text: bytes, options: ReadOptions) -> tuple[Array, int, str
     titles = split_cells(heading, separator) if heading else []
     if lines[0][1].startswith('"1"') and len(titles) == len(rows[0].cells) - 1:
         titles.insert(0, "")  # R quotes its row numbers, and gives them no title
+    check_no_untitled_row_numbers(rows, titles)
     rows = data_cells(rows, titles)
 
     mark = decimal or find_decimal_mark(rows, separator)
