@@ -124,25 +124,29 @@ class _Workers:
             _take_lock(alarm, 0)
         team.serve.compile((types.int64, types.int64))
         self._threads: list[threading.Thread] = []
-        for seat in range(1, count):
-            thread = threading.Thread(
-                target=self._serve, args=(seat,), name=f"sparsekit-{seat}", daemon=True
-            )
-            try:
+        try:
+            for seat in range(1, count):
+                thread = threading.Thread(
+                    target=self._serve, args=(seat,), name=f"sparsekit-{seat}", daemon=True
+                )
                 thread.start()
-            except RuntimeError:  # No more threads are allowed; the others take the empty seats.
-                break
-            self._threads.append(thread)
+                self._threads.append(thread)
+        except RuntimeError:  # No more threads are allowed; the others take the empty seats.
+            pass
+        except BaseException:  # After Ctrl-C, nothing else could reach the threads that have begun.
+            self.stop()
+            raise
 
     def stop(self) -> None:
         """End the threads. A kernel that is under way finishes its tasks without them."""
         self._words[team.STOP // 8] = 1
         for alarm in self._alarms[1:]:
             _release_lock(alarm)
-        while self._threads:
-            self._threads.pop().join()
+        # Each thread refers to this object, so the locks outlive it even if Ctrl-C ends the wait.
         for alarm in self._alarms:
             weakref.finalize(self, _free_lock, alarm).atexit = False
+        while self._threads:
+            self._threads.pop().join()
 
     def _serve(self, seat: int) -> None:
         team.serve(self.address, seat)

@@ -64,6 +64,26 @@ def test_changing_the_thread_count_leaves_nothing_behind():
     assert after - before < 100_000  # A team of four takes over 1,000 bytes.
 
 
+def test_ctrl_c_while_threads_start_leaves_none_behind(monkeypatch):
+    A, x, start = sk.from_scipy(laplacian(130, 130)), np.ones(16_900), threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        if thread.name == "sparsekit-2":
+            raise KeyboardInterrupt
+
+    sk.set_num_threads(4)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            A @ x
+    for thread in workers():
+        thread.join(10)
+    assert not workers()
+    assert_array_equal(A @ x, A.to_scipy() @ x)
+    assert len(workers()) == 3
+
+
 def test_small_problems_start_no_threads():
     sk.set_num_threads(4)
     assert sk.solve(laplacian(30, 30), np.ones(900), method="cg").converged
