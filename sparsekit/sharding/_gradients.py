@@ -9,8 +9,13 @@ from torch import Tensor
 from sparsekit._operator import Operator
 
 
-def with_gradients(product: Tensor, operand: Tensor, factors: Sequence[Operator]) -> Tensor:
-    """`product`, made a function of the `operand` that the `factors` multiplied in turn."""
+def with_gradients(
+    product: Tensor, operand: Tensor, factors: Sequence[tuple[Operator, str]]
+) -> Tensor:
+    """`product`, made a function of the `operand` that the `factors` multiplied in turn.
+
+    Each comes with the type of its product. A later one may have a type that its device lacks.
+    """
     linked: Tensor = _Product.apply(operand, [product], factors)  # type: ignore[no-untyped-call]
     return linked
 
@@ -24,6 +29,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for factor in reversed(ctx.factors):
-            grad = factor.H @ grad
+        for factor, name in reversed(ctx.factors):
+            dtype = getattr(torch, name)
+            grad = factor.H @ (grad if dtype.is_complex else grad.real).to(dtype)
         return grad if ctx.is_complex else grad.real, None, None

@@ -12,7 +12,7 @@ from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import native_array, product_dtype, result_shape
 from sparsekit._operator import Operator, needs_torch
 from sparsekit.kernels.interface import Array, Backend, HostMatrix, Packed, Pattern
-from sparsekit.sharding._hub import cast
+from sparsekit.sharding._hub import cast, type_name
 from sparsekit.sharding._matrix import ShardedMatrix
 from sparsekit.sharding._report import Shard
 
@@ -45,8 +45,11 @@ class Pieces:
     form: str
     _matrix: ShardedMatrix = field(repr=False)
     _given: Any = field(repr=False)
-    _factors: tuple[Operator, ...] | None = field(repr=False)
-    """What has multiplied the `_given` array so far, or None if any step was without gradients."""
+    _origin: Backend = field(repr=False)
+    """The first device of the matrix that placed the `_given` array."""
+    _factors: tuple[tuple[Operator, str], ...] | None = field(repr=False)
+    """What has multiplied that array so far, each with the type of its product, or None if any step
+    was without gradients."""
     _narrow_type: str | None = field(default=None, repr=False)
     """The type to which a sum of wider terms is rounded."""
 
@@ -119,6 +122,8 @@ class ShardedOperator(Operator):
         if B.form == form and matrix.hub.is_like(B._matrix.hub, lines=form == "rows"):
             return B
         whole = B._whole(to_host=B._matrix.home is not matrix.home)
+        if type(B._matrix.home) is not type(matrix.home):  # That kind of device has other types.
+            whole = self._promoted(whole)
         return replace(
             B, arrays=tuple(matrix.place(whole)), form=form, _matrix=matrix, _narrow_type=None
         )
@@ -148,10 +153,10 @@ class ShardedOperator(Operator):
         results = tuple(matrix.launch([self._promoted(piece) for piece in placed.arrays]))
         form = ("rows", "terms")[self._axis]
         shape, given = (self.shape[0], *placed.shape[1:]), placed._given
-        factors = placed._factors
-        factors = (*factors, self) if factors is not None and is_tracked(given) else None
         narrow_type = matrix.narrow_type(placed.arrays[0])
-        return Pieces(shape, results, form, matrix, given, factors, narrow_type)
+        factors, step = placed._factors, (self, narrow_type or type_name(results[0]))
+        factors = (*factors, step) if factors is not None and is_tracked(given) else None
+        return Pieces(shape, results, form, matrix, given, placed._origin, factors, narrow_type)
 
     def gather(self, pieces: Pieces) -> Any:
         """Put `pieces` together.
@@ -177,14 +182,14 @@ class ShardedOperator(Operator):
             raise TypeError(
                 f"pieces is a {type(pieces).__name__}; expected what spmm or place returned"
             )
-        given, home = pieces._given, pieces._matrix.home
-        to_host = _is_on_host(given) or not home.copies_to_siblings
+        given, origin, home = pieces._given, pieces._origin, pieces._matrix.home
+        to_host = _is_on_host(given) or home is not origin or not home.copies_to_siblings
         if to_host:
             for shard in pieces._matrix.shards:
                 shard._wait()
         whole = pieces._whole(to_host)
         if not _is_on_host(given):
-            whole = home.like(given, home.to_device(whole))
+            whole = origin.like(given, origin.to_device(whole))
         elif is_tensor(given):
             whole = _as_tensor(whole)
         if pieces._factors is None or not is_tracked(given):
@@ -205,22 +210,23 @@ class ShardedOperator(Operator):
         if isinstance(operand, Pieces):
             raise TypeError(f"{name} is in Pieces; multiply them with S.spmm, or gather them first")
         is_plain = out is None and (type(alpha), type(beta), alpha, beta) == (int, int, 1, 0)
-        lacks_type = is_bfloat16_tensor(operand) and not self._backend.is_native(operand)
-        if needs_torch(operand, out) or lacks_type or not is_plain:
+        if needs_torch(operand, out) or not is_plain:
             return super()._product(name, operand, alpha, beta, out)
         return self.gather(self.spmm(self._place_whole(name, operand)))
 
     def _place_whole(self, name: str, given: Any) -> Pieces:
         matrix, dense = self._packed, self._operand(name, given)
         form, factors = _OPERAND_FORMS[self._axis], () if is_tracked(given) else None
-        return Pieces(tuple(dense.shape), tuple(matrix.place(dense)), form, matrix, given, factors)
+        arrays = tuple(matrix.place(dense))
+        return Pieces(tuple(dense.shape), arrays, form, matrix, given, self._backend, factors)
 
     def _operand(self, name: str, given: Any) -> Array:
         """A checked NumPy array, or else an array of the first device."""
         home = self._backend
         given = given.detach() if is_tracked(given) else given
         if not home.is_native(given):
-            dense = self._promoted(as_array(name, given))
+            wide = given.float() if is_bfloat16_tensor(given) else given
+            dense = self._promoted(as_array(name, wide))
         elif not _is_on_host(given):
             dense = native_array(home, name, given)
         elif is_tensor(given):
@@ -235,6 +241,8 @@ class ShardedOperator(Operator):
         """A NumPy array in the type of the product. A device settles that for its own arrays."""
         if self._backend.is_native(dense):
             return dense
+        if type_name(dense) == "bfloat16":  # From a device that has the type, to one that has not.
+            dense = cast(dense, "float32")
         return dense.astype(product_dtype(self.dtype, dense.dtype), copy=False)
 
     def _pack_matrix(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:

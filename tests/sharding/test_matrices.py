@@ -124,7 +124,42 @@ def test_pieces_from_a_narrower_matrix_are_promoted(rng, policy, dtype):
 @policies
 def test_the_cpu_takes_a_bfloat16_operand_as_an_operator_does(policy):
     A, x = laplacian(5, dtype="f"), torch.arange(5).bfloat16()
-    torch.testing.assert_close(sk.shard(A, ["cpu"] * 2, policy) @ x, sk.Operator(A) @ x)
+    S = sk.shard(A, ["cpu"] * 2, policy)
+    torch.testing.assert_close(S @ x, sk.Operator(A) @ x)
+    torch.testing.assert_close(S.gather(S.spmm(x)), sk.Operator(A) @ x)
+
+
+@policies
+def test_pieces_take_a_type_that_the_next_device_has(policy):
+    A, x = laplacian(5).astype(np.int8), np.arange(5, dtype=np.int8)
+    whole = sk.shard(A, ["cpu"] * 2, policy)
+    narrow = sk.shard(A, "neuron-emu", policy, dtype="bfloat16")
+    np.testing.assert_array_equal(narrow.gather(narrow.spmm(whole.spmm(x))), A @ (A @ x))
+    product = whole.gather(whole.spmm(narrow.spmm(torch.from_numpy(x).bfloat16())))
+    torch.testing.assert_close(product, torch.from_numpy(A @ (A @ x)).float())
+
+
+@policies
+@pytest.mark.parametrize("dtype", [np.float64, np.complex64])
+def test_a_gradient_comes_back_through_a_device_that_lacks_its_type(rng, policy, dtype):
+    A, B = draw(rng, (6, 5), "f"), draw(rng, (4, 6), dtype)
+    first = sk.shard(sp.csr_array(A), "neuron-emu", policy)
+    second = sk.shard(sp.csr_array(B), ["cpu"] * 2, policy)
+    x = torch.from_numpy(draw(rng, 5, "f")).requires_grad_()
+    product = second.gather(second.spmm(first.spmm(x)))
+    dense = torch.from_numpy(B @ A) @ x.to(product.dtype)
+    ours, theirs = (torch.autograd.grad(y.abs().sum(), x) for y in (product, dense))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", "neuron-emu:1"])
+def test_a_result_comes_back_to_the_device_that_the_operand_lay_on(elsewhere):
+    A, x = laplacian(5, dtype="f"), np.arange(5, dtype="f")
+    first, second = sk.shard(A, "neuron-emu"), sk.shard(A, [elsewhere] * 2)
+    resident = get_backend("neuron-emu:0").to_device(x)
+    product = second.gather(second.spmm(first.spmm(resident)))
+    assert product.device == resident.device
+    np.testing.assert_array_equal(np.asarray(product), A @ (A @ x))
 
 
 @policies
