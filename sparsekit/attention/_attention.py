@@ -170,7 +170,7 @@ def _scale(scale: Any, q: Tensor) -> float:
     number = int(scale) if isinstance(scale, Integral) else float(scale)
     if not abs(number) <= 1 / precision.eps:
         raise ValueError(
-            f"scale is {scale}; expected a finite number within ±{1 / precision.eps:.3g}, beyond "
+            f"scale is {scale}; expected a finite number within ±{1 / precision.eps:,.0f}, beyond "
             f"which {precision.dtype} scores lose every digit or overflow. Use a smaller one"
         )
     return float(number)

@@ -233,7 +233,7 @@ REFUSALS = [
     ({"scale": [1.0]}, TypeError, "scale is a list"),
     ({"scale": float("nan")}, ValueError, "finite"),
     ({"scale": float("-inf")}, ValueError, "finite"),
-    ({"scale": 1e39}, ValueError, r"scale is 1e\+39.*8.39e\+06"),
+    ({"scale": 1e39}, ValueError, r"scale is 1e\+39.*8,388,608"),
     ({"scale": -1e38}, ValueError, "float32 scores"),
     ({"scale": 10**400}, ValueError, "finite"),
     ({**dict.fromkeys("qkv", Q.double()), "scale": 1e308}, ValueError, "float64 scores"),
