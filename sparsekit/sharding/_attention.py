@@ -152,7 +152,9 @@ class ByHeads(ShardedAttention):
 
     def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
         super().__init__(backends, mask)
-        self._deals = lru_cache(_MOST_DEALS)(partial(_deal_heads, backends, self._blocks))
+        # A caller's CUDA graph may point at a deal's tables for as long as the mask lives.
+        most = None if backends[0].name.startswith("cuda") else _MOST_DEALS
+        self._deals = lru_cache(most)(partial(_deal_heads, backends, self._blocks))
 
     def _deal(self, heads: int, kv_heads: int) -> _Deal:
         return self._deals(heads, kv_heads)
