@@ -83,6 +83,8 @@ def test_encodings(load, encoding):
         ("b\n1,5\n2,25", [1.5, 2.25]),
         ("1,-5\n2,25", [[1, -5], [2, 25]]),
         ("1,2,3", [1, 2, 3]),
+        ("[1 2;\n 3 4]", [[1, 2], [3, 4]]),
+        ("[1, 2,\n 3, 4]", [1, 2, 3, 4]),
         ("1+2j\n(3-4j)\n5i\n6", [1 + 2j, 3 - 4j, 5j, 6]),
         ("1 + 2i\n3 - 4i", [1 + 2j, 3 - 4j]),
         ("inf\n-Infinity", [np.inf, -np.inf]),
@@ -153,12 +155,21 @@ def test_an_ambiguous_mark_is_an_error_until_the_caller_says(load, text, with_po
         ("[1,,3]", r"line 1 has nothing in column 2"),
         ("1.5;;3", r"line 1 has nothing in column 2"),
         ("[1, 2,\n3", r"brackets do not match by line 2"),
+        ("[1 2\n 3 4]", r"line 1 is .* may be a row"),
+        ("[\n1, 2\n3, 4\n];", r"line 2 is .* may be a row"),
         ("[[[1, 2]], [[3, 4]]]", r"line 1 nests 3 lists"),
     ],
 )
 def test_a_faulty_table_is_refused_with_its_line(load, text, message):
     with pytest.raises(sk.FileFormatError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize("scale", [1, 1000, 0.25, 1e-9, 1 + 0.5j])
+def test_a_vector_that_numpy_wraps_is_read_at_every_length(load, scale):
+    for length in range(2, 80):
+        vector = np.arange(1, length + 1) * scale
+        np.testing.assert_allclose(load(str(vector)), vector, rtol=1e-8)
 
 
 @pytest.mark.parametrize("rows", [6, 2000])

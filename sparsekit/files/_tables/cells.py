@@ -6,6 +6,7 @@ import re
 from sparsekit.files._tables.numerals import DECIMAL_REMEDY, GROUPED, NUMBER_WITH_COMMA
 from sparsekit.files._text import excerpt
 
+_FULL_LINE = 70  # NumPy wraps at 75 characters, less its brackets
 _BLANKS = re.compile(r"[ \t]+")
 # 1 234,5 or 1 000, which blanks would split into numbers that nobody meant.
 _SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}( \d{3})*( \d{3},\d+| 0\d\d(\.\d+)?)")
@@ -34,7 +35,24 @@ def without_brackets(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
             ended = part.endswith(("]", ";")) or (ended and not words)
     if depth:
         raise ValueError(f"the brackets do not match by line {number}; the file may be truncated")
+    if len(rows) == 1:
+        _check_lines_wrap(lines)
     return [(number, "|".join(items)) for number, items in rows]
+
+
+def _check_lines_wrap(lines: list[tuple[int, str]]) -> None:
+    """In MATLAB a line break ends a row, while NumPy breaks a row only where the line is full."""
+    filled = [(number, line) for number, line in lines if line.strip("[]; \t")]
+    items = [_list_items(line.strip("[];, \t")) for _, line in filled]
+    if len(items) < 2 or len(items[0]) < 2 or len(set(map(len, items))) > 1:
+        return
+    number, line = filled[0]
+    has_room = len(line) * (1 + 1 / len(items[0])) < _FULL_LINE
+    if has_room and not line.rstrip().endswith(","):
+        raise ValueError(
+            f"line {number} is {excerpt(line)}, which may be a row or the start of a longer one; "
+            "end it with a semicolon if it is a row, or else with a comma"
+        )
 
 
 def _list_items(words: str) -> list[str]:
