@@ -202,6 +202,7 @@ def spmm(registers: int) -> Callable[..., None]:
                 # Operands are fetched two rows ahead, which may be in the next slice.
                 lead = 16 if i_step == 1 else 2 if at & 7 < SLICE - 2 else (width - 1) * SLICE + 2
                 coming = first + raw(order)[min(at + 4, last - 1)]
+                # A slice's rows share their lines of values, so each row fetches a different one.
                 prefetch(values, v + 256 + (at & 7) * (SLICE - 1), 1)
                 for panel in range(0, k, lanes):
                     near = shift(source, (base + moved) * k + panel)
