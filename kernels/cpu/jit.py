@@ -18,6 +18,7 @@ from typing import Any
 
 import numba.extending
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 from numba.misc.appdirs import user_cache_dir
 
 # Kernels allocate nothing, so they do without reference counts, on which threads would contend.
@@ -54,7 +55,8 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
         self._function = function
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Not `context.refresh()`, which slowly imports much that only compiling needs.
+        rtsys.initialize(context)
         for path in self._paths(signature, context.codegen()):
             try:
                 content = path.read_bytes()
