@@ -220,6 +220,21 @@ def test_chunks_inflated_in_parallel(path, rng, dtype, shuffle):
         assert_same(streamed[3:497], matrix[3:497])
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+@pytest.mark.parametrize("chunks", [None, (7_001,)])
+def test_plain_arrays_read_in_parallel(path, rng, monkeypatch, dtype, chunks):
+    monkeypatch.setattr("sparsekit.files._hdf5.columns._PIECE_BYTES", 10_007)
+    matrix = random_matrix(rng, (500, 500), np.dtype(dtype), density=0.3)
+    with h5py.File(path, "w") as file:
+        file.attrs.update({"format": "csr", "shape": matrix.shape})
+        file.create_dataset("data", data=matrix.data, chunks=chunks)
+        file.create_dataset("indices", data=matrix.indices, chunks=chunks)
+        file["indptr"] = matrix.indptr
+    assert_same(sk.load(path), matrix)
+    with sk.open(path) as streamed:
+        assert_same(streamed[3:497], matrix[3:497])
+
+
 def test_a_missing_filter_is_named_with_its_remedy(h5, monkeypatch):
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     if h5py.h5z.filter_avail(32015):

@@ -1,4 +1,4 @@
-"""One-dimensional datasets: checked before they are read, and inflated on every core."""
+"""One-dimensional datasets: checked first, then read or inflated on every core."""
 
 import importlib
 import zlib
@@ -28,6 +28,7 @@ _PLUGIN_NAMES = {
     32026: "Blosc2",
 }
 _LEAST_BYTES_FOR_THREADS = 1 << 18
+_PIECE_BYTES = 1 << 24  # of a plain read, which a thread takes at a time
 
 
 def logical_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -121,7 +122,7 @@ class Column:
         if raw.nbytes >= _LEAST_BYTES_FOR_THREADS and self._can_inflate(raw.dtype):
             self._inflate(raw, start * self._width)
         elif self._extents and raw.dtype == self.dataset.dtype and self.dataset.id.valid:
-            self._extents.read(raw, start * self._width * raw.itemsize)
+            _read_in_pieces(self._extents, raw, start * self._width * raw.itemsize)
         elif raw.size:
             # h5py's slicing would take as long as reading a megabyte does.
             selection = self.dataset.id.get_space()
@@ -195,6 +196,18 @@ class Repeated:
 AnyColumn = Column | Repeated
 
 
+def _read_in_pieces(extents: Extents, out: Array, position: int) -> None:
+    """One thread cannot copy from the page cache into fresh pages as fast as memory allows."""
+    if out.nbytes < 2 * _PIECE_BYTES:
+        extents.read(out, position)
+        return
+    target = out.view(np.uint8)
+    _for_each(
+        lambda at: extents.read(target[at : at + _PIECE_BYTES], position + at),
+        range(0, len(target), _PIECE_BYTES),
+    )
+
+
 def _inflate_exactly(deflated: bytes, size: int) -> bytes:
     inflater = zlib.decompressobj()
     chunk = inflater.decompress(deflated, size + 1)
@@ -212,7 +225,7 @@ def _for_each(work: Callable[[int], None], items: range) -> None:
         for item in remaining:
             work(item)
 
-    with ThreadPoolExecutor(threads, thread_name_prefix="sparsekit-inflate") as pool:
+    with ThreadPoolExecutor(threads, thread_name_prefix="sparsekit-read") as pool:
         helpers = [pool.submit(drain) for _ in range(threads - 1)]
         try:
             drain()
