@@ -207,6 +207,9 @@ class Backend(ABC):
     copies_to_siblings = False
     """Whether arrays pass between devices of this kind without visiting the host."""
 
+    has_graphs = False
+    """Whether a caller can record launches and replay them, so that their arrays must stay put."""
+
     collectives: str | None = None
     """The `torch.distributed` back end that moves this device's arrays without the host."""
 

@@ -45,7 +45,7 @@ class CudaBackend(Backend):
     """Triton kernels, queued on the caller's current stream."""
 
     steps_per_read = 4
-    judges = copies_to_siblings = True
+    judges = copies_to_siblings = has_graphs = True
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self._device, self._state = name, device, thread_state(device)

@@ -152,8 +152,8 @@ class ByHeads(ShardedAttention):
 
     def __init__(self, backends: Sequence[Backend], mask: TiledMask) -> None:
         super().__init__(backends, mask)
-        # A caller's CUDA graph may point at a deal's tables for as long as the mask lives.
-        most = None if backends[0].name.startswith("cuda") else _MOST_DEALS
+        # A caller's graph may point at a deal's tables for as long as the mask lives.
+        most = None if backends[0].has_graphs else _MOST_DEALS
         self._deals = lru_cache(most)(partial(_deal_heads, backends, self._blocks))
 
     def _deal(self, heads: int, kv_heads: int) -> _Deal:
