@@ -75,11 +75,6 @@ def describe(container: Container, name: str) -> MatrixInfo:
         return container.describe(name)
 
 
-def read(container: Container, name: str) -> Any:
-    with reading(container.label_of(name)):
-        return container.read(name)
-
-
 def load_or_stream(container: Container, name: str, max_memory: float | None) -> Any:
     """The matrix, left on disk if the user gave a budget or it would crowd the memory."""
     if max_memory is not None:
@@ -88,4 +83,5 @@ def load_or_stream(container: Container, name: str, max_memory: float | None) ->
     large = _WORKING_COPIES * info.stored * (info.dtype.itemsize + 4) > available_memory()
     if large and can_stream(container, name):
         return stream(container, name, DEFAULT_MAX_MEMORY)
-    return read(container, name)
+    with reading(container.label_of(name)):
+        return container.read(name)
