@@ -58,7 +58,7 @@ def test_threaded_products(format, columns, rng):
     assert_product(sk.from_scipy(S) @ x, S, x)
 
 
-@pytest.mark.parametrize(("rows", "longest"), [(27_000, 20), (3001, 90), (7, 90)])
+@pytest.mark.parametrize(("rows", "longest"), [(27_000, 20), (3001, 90), (7, 90), (3001, 1500)])
 def test_csr_times_a_vector_sums_in_scipys_order(rows, longest, rng):
     S = with_row_lengths(rng, rng.integers(longest, size=rows), 14_000)
     x = draw(rng, S.shape[1])

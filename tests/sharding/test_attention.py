@@ -63,6 +63,15 @@ def test_heads_are_balanced_by_their_kept_blocks():
     assert [shard.nnz for shard in mask.shards] == [18, 18]
 
 
+def test_only_so_many_deals_of_heads_are_kept():
+    mask = sk.shard(BlockMask.causal(3), ["cpu"] * 2, "head_wise")
+    for heads in range(1, 21):
+        block_sparse_attention(*torch.ones(3, 1, heads, 3, 1), mask)
+        if heads == 1:
+            first = weakref.ref(mask.shards[0])
+    assert first() is None
+
+
 @devices
 def test_old_deals_of_heads_are_kept_only_where_a_graph_may_point_at_them(device):
     kernels = sk.shard(BlockMask.causal(3), several(device, 2), "head_wise")._kernels
