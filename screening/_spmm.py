@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from sparsekit._dense import as_array, check_dense, eager, is_tracked, like
+from sparsekit._dense import as_array, check_dense, eager, is_tracked, like, refuse_transforms
 from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit.kernels import get_backend
@@ -176,6 +176,7 @@ def _dense(name: str, value: Any) -> Any:
     if not is_tensor(value):
         return as_array(name, value)
     check_dense(name, value)
+    refuse_transforms(name, value)
     return value
 
 

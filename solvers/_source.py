@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparsekit._dense import is_tracked
+from sparsekit._dense import is_tracked, refuse_transforms
 from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
@@ -14,12 +14,14 @@ class Source:
     def __init__(self, A: Any) -> None:
         self.A = A = as_operator_if_needed(A)
         values = self._values()
+        refuse_transforms("A.values", values)
         # Fused optimisers write to a tensor without raising its version, so only a copy can tell.
         self._seen: Any = None if values is None else values.detach().clone()
         self.detached = A if values is None else A.with_values(self._seen)
 
     def needs_gradients(self, b: Any) -> bool:
         """Whether the solution for `b` must be differentiable."""
+        refuse_transforms("b", b)
         values = self._values()
         if values is not None and not values.detach().equal(self._seen):
             raise ValueError("the values of A have changed since it was set up; call update(A)")

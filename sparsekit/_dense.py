@@ -60,24 +60,58 @@ def is_tracked(value: Any) -> bool:
     if not is_tensor(value):
         return False
     torch = sys.modules["torch"]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or _is_transformed(value):
         return True
     return bool((value.requires_grad and torch.is_grad_enabled()) or _has_tangent(value))
 
 
+def is_traced(*tensors: Any) -> bool:
+    """Whether anything but autograd must see a call, or the tensors may have no data."""
+    torch = sys.modules["torch"]
+    plain = torch.Tensor, torch.nn.Parameter
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or any(type(tensor) not in plain or tensor.is_meta for tensor in tensors)
+        or torch._C._functorch.is_legacy_batchedtensor(tensors[-1])
+    )
+
+
+def needs_dispatcher(*tensors: Any) -> bool:
+    """Whether a call must go through a custom operator, which takes as long as a short kernel."""
+    if is_traced(*tensors):
+        return True
+    return sys.modules["torch"].is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
 def refuse_gradients(name: str, tensor: Any) -> None:
     """Raise rather than cut a tensor off from the graph that it is part of."""
+    refuse_transforms(name, tensor)
     if is_tracked(tensor):
         raise ValueError(
             f"{name} requires gradients, which this use of it does not give; pass {name}.detach()"
         )
 
 
+def refuse_transforms(name: str, value: Any) -> None:
+    """Refuse a tensor of `vmap` or another transform, which has no data of its own."""
+    if is_tensor(value) and not is_compiling() and _is_transformed(value):
+        raise NotImplementedError(
+            f"{name} is inside a torch.func transform, which this use of it does not support; "
+            "use torch.autograd.grad for gradients, and a loop or a batch for vmap"
+        )
+
+
 def check_dense(name: str, tensor: Any) -> None:
-    """Refuse a sparse tensor, and one whose forward-mode derivative would be lost."""
+    """Refuse a sparse tensor, and one whose derivative is taken in a way that is not supported."""
+    torch = sys.modules["torch"]
     if _has_tangent(tensor):
         raise NotImplementedError(f"{name} has a forward-mode derivative; use backward() instead")
-    if tensor.layout != sys.modules["torch"].strided:
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_gradtrackingtensor(tensor):
+        refuse_transforms(name, tensor)
+    if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse; expected a dense tensor. Use {name}.to_dense()")
 
 
@@ -92,6 +126,10 @@ def check_on_host(name: str, tensor: Any) -> None:
 
 def _has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_transformed(tensor: Any) -> bool:
+    return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def _tensor_as_array(name: str, tensor: Any) -> NDArray[Any]:

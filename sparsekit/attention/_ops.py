@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsekit._dense import is_traced
 from sparsekit.attention._plan import find_plan, new_results
 
 # The handle is read on the host, so a recorded CUDA graph would go on with the first mask it saw.
@@ -51,25 +52,13 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """`attention`, past the dispatcher if possible, which takes as long as a short kernel."""
     results: tuple[Tensor, Tensor]
-    if _is_traced(q, k, v):
+    if is_traced(q, k, v):
         results = attention(q, k, v, handle, scale, device)
     elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         results = _Eager.apply(q, k, v, handle, scale, device)  # type: ignore[no-untyped-call]
     else:
         results = find_plan(handle).forward(q, k, v, scale, device)
     return results
-
-
-def _is_traced(*tensors: Tensor) -> bool:
-    """Whether anything but autograd must see a call, or the tensors may have no data."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or any(type(tensor) is not Tensor or tensor.is_meta for tensor in tensors)
-        or torch._C._functorch.is_legacy_batchedtensor(tensors[-1])
-    )
 
 
 def _context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -84,7 +73,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     q, k, v, out, lse, handle = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     others = grad_out, grad_lse, ctx.scale, ctx.device
-    if _is_traced(q, k, v, grad_out) or torch.is_grad_enabled():
+    if is_traced(q, k, v, grad_out) or torch.is_grad_enabled():
         dq, dk, dv = attention_backward(q, k, v, out, lse, handle, *others)
     else:
         dq, dk, dv = find_plan(handle).backward(q, k, v, out, lse, *others)

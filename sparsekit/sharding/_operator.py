@@ -7,7 +7,13 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit._dense import as_array, check_dense, is_bfloat16_tensor, is_tracked
+from sparsekit._dense import (
+    as_array,
+    check_dense,
+    is_bfloat16_tensor,
+    is_tracked,
+    refuse_transforms,
+)
 from sparsekit._extras import is_tensor, require
 from sparsekit._multiply import native_array, product_dtype, result_shape
 from sparsekit._operator import Operator, needs_torch
@@ -223,6 +229,7 @@ class ShardedOperator(Operator):
     def _operand(self, name: str, given: Any) -> Array:
         """A checked NumPy array, or else an array of the first device."""
         home = self._backend
+        refuse_transforms(name, given)
         given = given.detach() if is_tracked(given) else given
         if not home.is_native(given):
             wide = given.float() if is_bfloat16_tensor(given) else given
