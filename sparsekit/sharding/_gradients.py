@@ -24,12 +24,13 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operand: Tensor, product: list[Tensor], factors: Any) -> Tensor:
         # In a list, since torch would take a tensor for an input, and return a view of it.
-        ctx.factors, ctx.is_complex = factors, operand.is_complex()
+        ctx.factors, ctx.is_complex, ctx.device = factors, operand.is_complex(), operand.device
         return product[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for factor, name in reversed(ctx.factors):
             dtype = getattr(torch, name)
-            grad = factor.H @ (grad if dtype.is_complex else grad.real).to(dtype)
-        return grad if ctx.is_complex else grad.real, None, None
+            device = grad.device if grad.is_cpu else factor._backend.tensor_device
+            grad = factor.H @ (grad if dtype.is_complex else grad.real).to(device, dtype)
+        return (grad if ctx.is_complex else grad.real).to(ctx.device), None, None

@@ -315,3 +315,12 @@ def test_it_is_a_snapshot_that_pickles(rng):
 def test_bad_arguments(call, kind, words):
     with pytest.raises(kind, match=words):
         call(laplacian(4))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_gradient_goes_back_through_pieces_on_the_cpu_and_cuda(rng):
+    A = laplacian(5, 4)
+    first, second = sk.shard(A, several("cuda", 2)), sk.shard(A, ["cpu"] * 2)
+    x = torch.from_numpy(draw(rng, 20)).cuda().requires_grad_()
+    second.gather(second.spmm(first.spmm(x))).sum().backward()
+    np.testing.assert_allclose(x.grad.cpu(), A @ A @ np.ones(20), atol=1e-13)
