@@ -21,6 +21,7 @@ from sparsekit.kernels.interface import Attention
 from sparsekit.kernels.masks import FULL, TiledMask
 
 _LEAST_BLOCK, _MOST_BLOCK = 16, 128
+_MOST_ORDERS = 32
 
 
 class Schedule:
@@ -33,6 +34,7 @@ class Schedule:
 
     def __init__(self, mask: TiledMask, device: torch.device) -> None:
         self.mask, self._device, self._orders = mask, device, dict[Any, Tensor]()
+        self._recorded_orders: dict[Any, Tensor] = {}
         plane, row, _ = mask.coordinates()
         parts = 2 * (plane * mask.grid[0] + row) + (mask.kinds != FULL)
         bounds = np.append(0, np.bincount(parts, minlength=2 * (len(mask.indptr) - 1)).cumsum())
@@ -47,15 +49,25 @@ class Schedule:
         Long rows go first, so that none is left to run alone at the end. Rows within a factor of
         two of each other go head by head, which keeps a head's operands in the cache.
         """
-        if (order := self._orders.get((batch, heads))) is None:
+        shape = batch, heads
+        if (order := self._orders.get(shape, self._recorded_orders.get(shape))) is None:
+            self._make_room()
             common = math.lcm(heads, self.mask.planes)
             work = self.mask.kept_per_row.repeat(common // self.mask.planes, 0)
             work = np.tile(work.reshape(heads, common // heads, -1).sum(1), (batch, 1))
             sequences = np.arange(batch * heads).repeat(work.shape[1])
             classes = np.log2(work.max() / np.maximum(work, 1)).astype(int)
             order = self._upload(np.lexsort((-work.ravel(), sequences, classes.ravel())))
-            self._orders[batch, heads] = order  # For good, since a CUDA graph may point at it.
+            self._orders[shape] = order
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._recorded_orders[shape] = order  # For good, since a graph will point at it.
         return order
+
+    def _make_room(self) -> None:
+        if len(self._orders) >= _MOST_ORDERS:
+            if self._device.type == "cuda":  # Any stream may still have to read them.
+                torch.cuda.synchronize(self._device)
+            self._orders.clear()
 
     def _upload(self, table: NDArray[Any]) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(table, np.int32)).to(self._device)

@@ -103,6 +103,15 @@ def test_the_largest_scale_picks_one_key(device):
     torch.testing.assert_close(out, expected(mask.to_dense(), tensors, 2.0**23)[0].float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scores_whose_rounding_would_overflow_an_exponential(device, dtype):
+    mask = BlockMask.causal(40)
+    q, k, v, *grads = operands(device, mask.shape, dtype)
+    q, k = q * 2**20, k * 2**20
+    out = block_sparse_attention(q, k, v, mask, device=device)
+    torch.testing.assert_close(out, expected(mask.to_dense(), [q, k, v, *grads])[0].to(dtype))
+
+
 def test_masking_holds_at_extreme_scores(device):
     # Kept scores lie near -2e4, and the others near +2e4.
     keep = torch.arange(200) % 3 == torch.arange(140)[:, None] % 3

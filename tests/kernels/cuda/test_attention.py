@@ -8,6 +8,7 @@ import torch
 
 from sparsekit.attention import BlockMask, block_sparse_attention
 from sparsekit.kernels.cuda import attending, tiles, trial
+from sparsekit.kernels.masks import from_elements
 from tests.attention.oracle import assert_attends, computed, home, operands
 from tests.helpers import HAS_GPU, run_python
 
@@ -143,6 +144,14 @@ def test_host_tensors_go_there_and_back():
     assert_attends("cuda", mask, operands("cpu", mask.shape))
 
 
+def test_orders_for_ever_new_batch_sizes_do_not_pile_up():
+    mask = from_elements(np.ones((1, 16, 16), bool), 16)
+    schedule = attending.Schedule(mask, torch.device(home("cuda")))
+    for batch in range(1, 100):
+        assert schedule.order(batch, 1).tolist() == list(range(batch))
+    assert len(schedule._orders) <= attending._MOST_ORDERS
+
+
 @needs_gpu
 def test_a_call_can_be_recorded_in_a_graph():
     mask, graph = BlockMask.causal(200), torch.cuda.CUDAGraph()
@@ -150,6 +159,8 @@ def test_a_call_can_be_recorded_in_a_graph():
     wanted = block_sparse_attention(other, k, v, mask)
     with torch.cuda.graph(graph):
         out = block_sparse_attention(q, k, v, mask)
+    for batch in range(2, 2 * attending._MOST_ORDERS):  # The graph's own order must outlast these.
+        block_sparse_attention(*(x.expand(batch, -1, -1, -1) for x in (q, k, v)), mask)
     q.copy_(other)
     graph.replay()
     assert torch.equal(out, wanted)
