@@ -13,6 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sparsekit.kernels.cuda.interpreter import INTERPRETED
 
 _MOST_LAUNCHES: Final = 4096
+# The way past Triton's dispatch is not a public one, so it is taken only where it has been tried.
+_KNOWS_TRITON: Final = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 _launches: dict[tuple[Any, ...], "Launch"] = {}
 _this_thread = threading.local()
 _settings = triton.knobs.runtime
@@ -72,6 +74,8 @@ class Launch:
     def _dispatch(self, *arguments: Any) -> None:
         with torch.cuda.device(self._index):
             compiled = self._kernel[self._programs,](*arguments, **self._options)
+        if not _KNOWS_TRITON:
+            return
         # The three left out are a profiler's: what to tell it, and its two hooks.
         handles = compiled.function, compiled.packed_metadata, None, None, None
         self._compiled = compiled.run, triton.runtime.driver.active.get_current_stream, handles
