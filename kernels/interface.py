@@ -281,6 +281,14 @@ class Backend(ABC):
         """An array of this device as the kind of array that `given` is, and where that lies."""
         return array
 
+    def compare(self, tables: Sequence[Tensor], copies: Sequence[Tensor]) -> Callable[[], bool]:
+        """Start to compare two tables of indices with contiguous copies of the same shapes.
+
+        The function returned says whether they are equal, and waits for nothing queued later. It
+        serves until this thread next compares.
+        """
+        return lambda: all(table.equal(copy) for table, copy in zip(tables, copies, strict=True))
+
     def positions(self, indices: NDArray[Any]) -> Array:
         """Row numbers, in the form in which they index this device's arrays."""
         return self.to_device(indices.astype(np.int64))

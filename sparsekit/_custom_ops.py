@@ -31,8 +31,7 @@ def spmm(key: int, values: Tensor | None, dense: Tensor, rows: int, transpose: b
     return receive(backend, product, out, dense)
 
 
-@torch.library.custom_op("sparsekit::sddmm", mutates_args=())
-def sddmm(key: int, left: Tensor, right: Tensor, stored: int) -> Tensor:
+def sample(key: int, left: Tensor, right: Tensor, stored: int) -> Tensor:
     """`left rightᵀ` at the `stored` positions."""
     op, out = find_operator(key), _new_samples(left, right, stored, "meta")
     backend = op._backend
@@ -41,6 +40,9 @@ def sddmm(key: int, left: Tensor, right: Tensor, stored: int) -> Tensor:
         return receive(backend, samples, out, left)
     samples = receive(backend, samples, out.new_empty((len(out), op._stored)), left)
     return samples.index_select(1, _slots(op, left.device)[0])
+
+
+sddmm = torch.library.custom_op("sparsekit::sddmm", sample, mutates_args=())
 
 
 @spmm.register_fake

@@ -1,6 +1,7 @@
 """Torch's sparse tensors as Operators, on their own device and with their gradients."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -15,9 +16,20 @@ from sparsekit._tensor_operator import TensorOperator
 from sparsekit._validation import check_structure
 from sparsekit.kernels import get_backend
 
-# For each tensor in use: its shape and a copy of its indices, by which an edit is noticed, then its
-# pattern, and whether the indices are sorted and unique.
-_patterns = WeakIdKeyDictionary()
+_inspections = WeakIdKeyDictionary()
+
+
+class _Inspection(NamedTuple):
+    """What is kept for each tensor in use. The first two are there so that an edit is noticed."""
+
+    shapes: tuple[torch.Size, ...]
+    indices: list[Tensor]
+    pattern: Operator
+    is_canonical: bool
+    """Whether the indices are sorted and unique."""
+
+    def start_check(self, indices: list[Tensor]) -> Callable[[], bool]:
+        return self.pattern._backend.compare(indices, self.indices)
 
 
 class _Following(TensorOperator):
@@ -63,14 +75,14 @@ def to_operator(tensor: Tensor) -> Operator:
 
 def pattern_of(tensor: Tensor) -> Operator:
     """An Operator with the tensor's pattern, which is inspected once for each tensor."""
-    return _inspect(tensor, *_unpack_one_pattern(tensor))[0]
+    return _inspect(tensor, *_unpack_one_pattern(tensor)).pattern
 
 
 def _pattern_and_values(tensor: Tensor) -> tuple[Operator, Tensor]:
     format, indices, values = _unpack_one_pattern(tensor)
-    pattern, is_canonical = _inspect(tensor, format, indices, values)
-    _check_gradients_fit(is_canonical, values)
-    return pattern, values
+    inspection = _inspect(tensor, format, indices, values)
+    _check_gradients_fit(inspection.is_canonical, values)
+    return inspection.pattern, values
 
 
 def _unpack_one_pattern(tensor: Tensor) -> tuple[str, list[Tensor], Tensor]:
@@ -83,18 +95,29 @@ def _unpack_one_pattern(tensor: Tensor) -> tuple[str, list[Tensor], Tensor]:
     return format, indices, values
 
 
-def _inspect(
-    tensor: Tensor, format: str, indices: list[Tensor], values: Tensor
-) -> tuple[Operator, bool]:
-    shape, tables, pattern, is_canonical = _patterns.get(tensor, (None, (), None, False))
-    if shape != tensor.shape or not all(map(torch.equal, tables, indices)):
-        first = (0,) * (tensor.ndim - 2)
-        blank, own = np.zeros(values[first].shape, np.float32), [table[first] for table in indices]
-        outline = _arranged(format, own, blank, tensor.shape[-2:])
-        pattern = _packed(outline, tensor.device, layout=own_layout(outline.matrix))
-        is_canonical = format == "coo" or _is_canonical(*own)
-        _patterns[tensor] = tensor.shape, [t.clone() for t in indices], pattern, is_canonical
-    return pattern, is_canonical
+def _inspect(tensor: Tensor, format: str, indices: list[Tensor], values: Tensor) -> _Inspection:
+    last = _last_inspection(tensor, indices, values)
+    if last is not None and last.start_check(indices)():
+        return last
+    first = (0,) * (tensor.ndim - 2)
+    blank, own = np.zeros(values[first].shape, np.float32), [table[first] for table in indices]
+    outline = _arranged(format, own, blank, tensor.shape[-2:])
+    copies = [table.clone(memory_format=torch.contiguous_format) for table in indices]
+    pattern = _packed(outline, tensor.device, layout=own_layout(outline.matrix))
+    is_canonical = format == "coo" or _is_canonical(*own)
+    inspection = _Inspection(_shapes(tensor, indices, values), copies, pattern, is_canonical)
+    _inspections[tensor] = inspection
+    return inspection
+
+
+def _last_inspection(tensor: Tensor, indices: list[Tensor], values: Tensor) -> _Inspection | None:
+    """The tensor's latest, if nothing has changed shape since. The indices may have been edited."""
+    last: _Inspection | None = _inspections.get(tensor)
+    return last if last is not None and last.shapes == _shapes(tensor, indices, values) else None
+
+
+def _shapes(tensor: Tensor, indices: list[Tensor], values: Tensor) -> tuple[torch.Size, ...]:
+    return tensor.shape, indices[0].shape, indices[1].shape, values.shape
 
 
 def _is_canonical(indices: Tensor, indptr: Tensor) -> bool:
@@ -113,12 +136,28 @@ def _check_gradients_fit(is_canonical: bool, values: Tensor) -> None:
 
 
 def product(tensor: Tensor, name: str, operand: Any, alpha: Any, beta: Any, out: Any) -> Any:
-    """`spmv` or `spmm`. A batch whose patterns differ is taken as one block-diagonal matrix."""
+    """`spmv` or `spmm`."""
     format, indices, values = _unpack(tensor)
-    if _share_a_pattern(indices, tensor.ndim - 2):
-        pattern, is_canonical = _inspect(tensor, format, indices, values)
-        _check_gradients_fit(is_canonical, values)
-        return pattern.with_values(values)._product(name, operand, alpha, beta, out)
+    last = _last_inspection(tensor, indices, values)
+    if last is not None and last.is_canonical and out is None:
+        # Indices seldom change, so the product is queued before the answer comes, and the device
+        # has work meanwhile. It reads the old pattern, and is dropped if that was the wrong one.
+        is_unchanged = last.start_check(indices)
+        result = last.pattern.with_values(values)._product(name, operand, alpha, beta, None)
+        if is_unchanged():
+            return result
+    if not _share_a_pattern(indices, tensor.ndim - 2):
+        return _product_of_unlike(tensor, name, operand, alpha, beta, out)
+    inspection = _inspect(tensor, format, indices, values)
+    _check_gradients_fit(inspection.is_canonical, values)
+    return inspection.pattern.with_values(values)._product(name, operand, alpha, beta, out)
+
+
+def _product_of_unlike(
+    tensor: Tensor, name: str, operand: Any, alpha: Any, beta: Any, out: Any
+) -> Tensor:
+    """A batch whose patterns differ is taken as one block-diagonal matrix."""
+    format, indices, values = _unpack(tensor)
     batch, (m, n) = tensor.shape[:-2], tensor.shape[-2:]
     if not isinstance(operand, Tensor) or out is not None or beta != 0:
         raise ValueError(
@@ -138,7 +177,8 @@ def product(tensor: Tensor, name: str, operand: Any, alpha: Any, beta: Any, out:
         whole = _block_diagonal("bsr", indices, values.mT, (*batch, n, m)).T
     else:
         whole = _block_diagonal(format, indices, values, tensor.shape)
-    result = whole._product(name, stacked, alpha, 0, None).reshape(*batch, m, dense.shape[-1])
+    result: Tensor = whole._product(name, stacked, alpha, 0, None)
+    result = result.reshape(*batch, m, dense.shape[-1])
     return result[..., 0] if operand.ndim == 1 else result
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsekit import _custom_ops
 from sparsekit._custom_ops import conjugate
-from sparsekit._dense import check_dense, refuse_gradients
+from sparsekit._dense import check_dense, needs_dispatcher, refuse_gradients
 from sparsekit._multiply import check_nothing_to_scale, check_output, number
 from sparsekit._operator import Operator
 from sparsekit.kernels.interface import HostMatrix
@@ -127,6 +127,8 @@ class TensorOperator(Operator):
     def _multiply(self, name: str, operand: Tensor) -> Tensor:
         n, values = self.shape[1], self._tensor
         check_dense(name, operand)
+        if values is not None and self._is_plain_product(values, operand):
+            return self._plain_product(values, operand)
         dense = operand[:, None] if operand.ndim == 1 else operand
         if dense.ndim < 2 or dense.shape[-2] != n:
             raise ValueError(
@@ -141,6 +143,31 @@ class TensorOperator(Operator):
             batch = _broadcast("A.values", values.shape[:-1], name, dense.shape[:-2])
             product = self._broadcast_items(*_together(values, dense), batch)
         return (product[..., 0] if operand.ndim == 1 else product).to(operand.device)
+
+    def _is_plain_product(self, values: Tensor, operand: Tensor) -> bool:
+        """Whether torch need not see a product, and its operands are as the kernels take them."""
+        return (
+            not needs_dispatcher(values, operand)
+            and self._backend.is_native(operand)
+            and self._base._slots is None
+            and not self._conjugates
+            and values.shape == self._values_shape
+            and operand.ndim in (1, 2)
+            and operand.shape[0] == self.shape[1]
+            and operand.is_contiguous()
+            and (values.dtype, values.device) == (operand.dtype, operand.device)
+            and (values.is_floating_point() or values.is_complex())
+        )
+
+    def _plain_product(self, values: Tensor, operand: Tensor) -> Tensor:
+        """Straight to the kernels: settling types and batch axes takes longer than most run."""
+        backend, pattern = self._backend, self._base._pattern
+        flat = backend.to_device(values.detach().reshape(1, values.numel()))
+        dense = operand.detach().view(1, self.shape[1], prod(operand.shape[1:]))
+        pattern = pattern.T if self._transposes else pattern
+        product = pattern.multiply(flat, backend.to_device(dense))
+        whole: Tensor = backend.like(operand, product)
+        return whole[0] if operand.ndim == 2 else whole[0, :, 0]
 
     def _broadcast_items(self, values: Tensor, dense: Tensor, batch: tuple[int, ...]) -> Tensor:
         """Axes along which only `dense` varies join its columns, so that no values are copied."""
@@ -178,7 +205,8 @@ def sample(op: Operator, left: Tensor, right: Tensor, patterns: tuple[int, ...])
     left, right = (_with_one_batch_axis(factor, batch, 2) for factor in _together(left, right))
     if op._transposes:
         left, right = right, left
-    samples = _custom_ops.sddmm(op._base._key, left, right, prod(op._values_shape))
+    compute = _custom_ops.sddmm if needs_dispatcher(left, right) else _custom_ops.sample
+    samples = compute(op._base._key, left, right, prod(op._values_shape))
     return op.with_values(samples.reshape((*batch, *op._values_shape)))
 
 

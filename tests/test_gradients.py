@@ -14,7 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import sparsekit as sk
-from sparsekit import _custom_ops, nn
+from sparsekit import _custom_ops, nn, screening
 from tests.helpers import DEVICES, HAS_GPU, ROOT, draw, with_blocks, with_row_lengths
 
 pytestmark = pytest.mark.filterwarnings(
@@ -222,6 +222,38 @@ def test_an_edit_to_a_tensors_indices_is_noticed(device):
 
 
 @every_torch_device
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr"])
+def test_a_product_with_stale_indices_never_comes_out(device, layout):
+    # The last entry lies beyond the first chunk that a GPU compares.
+    dense = torch.ones(48, 48, device=device).bfloat16()
+    dense[47, 46] = dense[46, 47] = 0
+    T = dense.to_sparse(
+        layout=getattr(torch, f"sparse_{layout}"), blocksize=(1, 1) if layout == "bsr" else None
+    )
+    x = (torch.arange(48, device=device) == 46).bfloat16()
+    for product in "new", "into out":
+        assert torch.equal(sk.spmv(T, x), T.to_dense() @ x)
+        before = T.to_dense()
+        if layout == "coo":
+            T._indices()[1, -1] ^= 1
+        else:
+            (T.row_indices() if layout == "csc" else T.col_indices())[-1] ^= 1
+        y = x.flip(0).cumsum(0).flip(0) + 2 * x.roll(1)
+        assert not torch.equal(before @ y, T.to_dense() @ y)
+        out, beta = (None, 0) if product == "new" else (torch.zeros_like(y), 1)
+        assert torch.equal(sk.spmv(T, y, out=out, beta=beta), T.to_dense() @ y)
+
+
+@every_torch_device
+def test_an_edit_to_a_tensors_pointers_is_noticed(device):
+    T = torch.tensor([[1, 2, 0], [0, 0, 4]], device=device).bfloat16().to_sparse_csr()
+    x = torch.ones(3, device=device).bfloat16()
+    assert sk.spmv(T, x).tolist() == [3, 4]
+    T.crow_indices()[1] = 1
+    assert sk.spmv(T, x).tolist() == [1, 6]
+
+
+@every_torch_device
 def test_a_solve_with_a_sparse_leaf(device):
     A = torch.tensor([[2.0, 0.0], [1.0, 4.0]], device=device).to_sparse_csr().requires_grad_()
     b = torch.tensor([2.0, 9.0], device=device, requires_grad=True)
@@ -424,6 +456,34 @@ def tracking(op):
 def test_misuse_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(sk.from_dense(np.eye(2)).to("cpu"))
+
+
+def screened(op, x):
+    return screening.screened_spmm(torch.eye(2), np.ones(2), np.ones(2), x, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("use", "has_vmap"),
+    [
+        (lambda op, x: op @ x, True),
+        (lambda op, x: op.with_values(x) @ torch.ones(2), True),
+        (lambda op, x: sk.sddmm(op, x[:, None], torch.ones(2, 1)).values, True),
+        (lambda op, x: sk.solve(op, x).x, False),
+        (lambda op, x: sk.solve(op.with_values(x), torch.ones(2)).x, False),
+        (lambda op, x: sk.shard(op.to_scipy(), ["cpu"] * 2).spmm(x), False),
+        (screened, False),
+    ],
+)
+def test_torchs_transforms_work_or_are_refused_by_name(use, has_vmap):
+    op, x = sk.from_dense(np.eye(2, dtype=np.float32)).to("cpu"), torch.tensor([[1.0, 2], [3, 4]])
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: use(op, x).sum())(x[0])
+    mapped = torch.vmap(lambda x: use(op, x))
+    if has_vmap:
+        assert torch.equal(mapped(x), x)
+    else:
+        with pytest.raises(NotImplementedError, match=r"torch\.func"):
+            mapped(x)
 
 
 @every_torch_device

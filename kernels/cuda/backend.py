@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.cuda import orthogonalising, vector
+from sparsekit.kernels.cuda import comparing, orthogonalising, vector
 from sparsekit.kernels.cuda.attending import CudaAttention
 from sparsekit.kernels.cuda.graphs import CAN_RECORD, Replay, Reports, thread_state
 from sparsekit.kernels.cuda.interpreter import INTERPRETED
@@ -130,6 +130,9 @@ class CudaBackend(Backend):
         if isinstance(given, Tensor):
             return array if given.device == self._device else array.to(given.device)
         return sys.modules["cupy"].from_dlpack(array) if _is_cupy(given) else self.to_host(array)
+
+    def compare(self, tables: Sequence[Tensor], copies: Sequence[Tensor]) -> Callable[[], bool]:
+        return comparing.compare([table.contiguous() for table in tables], copies, self._device)
 
     def adopt(self, rows: NDArray[Any]) -> Tensor:
         return self.to_device(rows)

@@ -9,13 +9,15 @@ from tests.helpers import run_python
 SCRIPT = """
 import json, numpy as np, scipy.sparse as sp, torch
 from functools import partial
-from sparsekit.kernels.cuda import blocked, fused
+from sparsekit.kernels.cuda import blocked, comparing, fused
+from sparsekit.kernels.cuda.launching import launch
 from tests.kernels.cuda.ahead_of_time import compiling_backend
 backend, compiled = compiling_backend()
 
 long_rows = backend.pack(sp.csr_array(np.tril(np.ones((2, 400), "F"), 300)), None, "csr")
 x = torch.ones(1, 400, dtype=torch.complex64)
 y, scalars, basis = x[:, :2], x[0, :1].real, backend.basis(2, 1, 400, np.dtype("F"))
+launch(comparing.differ, 1, x.device, [torch.ones(2, dtype=torch.int32)] * 5, (), (2, 2, 2048))
 long_rows.apply(x, y, y)
 long_rows.pattern.sample(y[:, :, None], x[:, :, None])
 backend.dot(x, x), backend.combine(x, (2, x), (scalars, x), (1, x), norm=True)
@@ -49,11 +51,11 @@ def compiled():
 
 
 def test_every_kernel_compiles_and_fits(compiled):
-    from sparsekit.kernels.cuda import bsr, csr, krylov, resident, sddmm, vector
+    from sparsekit.kernels.cuda import bsr, comparing, csr, krylov, resident, sddmm, vector
 
     kernels = {
         f"{module.__name__.rpartition('.')[2]}.{name}"
-        for module in (bsr, csr, krylov, resident, sddmm, vector)
+        for module in (bsr, comparing, csr, krylov, resident, sddmm, vector)
         for name, value in vars(module).items()
         if hasattr(value, "fn") and value.fn.__module__ == module.__name__
         if value.fn.__annotations__["return"] is None and not name.startswith("_")

@@ -1,0 +1,66 @@
+"""Whether a sparse tensor's indices are what they were, asked without emptying the GPU's queue."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Final
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsekit.kernels.cuda.interpreter import INTERPRETED
+from sparsekit.kernels.cuda.launching import ceil_div, launch
+
+_CHUNK: Final = 2048
+_this_thread = threading.local()
+
+
+@triton.jit(do_not_specialize=["first_size", "second_size"])
+def differ(
+    first: tl.tensor,
+    second: tl.tensor,
+    first_copy: tl.tensor,
+    second_copy: tl.tensor,
+    flag: tl.tensor,
+    first_size: tl.int64,
+    second_size: tl.int64,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Raise `flag` unless two contiguous tables equal their copies. A program takes a chunk."""
+    at = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    edits = tl.load(first + at, at < first_size, 0) != tl.load(first_copy + at, at < first_size, 0)
+    inside = at < second_size
+    edits |= tl.load(second + at, inside, 0) != tl.load(second_copy + at, inside, 0)
+    if tl.max(edits.to(tl.int32)):
+        tl.store(flag, 1)
+
+
+class _Answer:
+    """A flag in host memory that a kernel can raise, and the point in the queue when it has."""
+
+    def __init__(self) -> None:
+        self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=not INTERPRETED)
+        self.view = self.flag.numpy()
+        self.given = None if INTERPRETED else torch.cuda.Event()
+
+    def is_equal(self) -> bool:
+        if self.given is not None:
+            self.given.synchronize()
+        return not self.view[0]
+
+
+def compare(
+    tables: Sequence[Tensor], copies: Sequence[Tensor], device: torch.device
+) -> Callable[[], bool]:
+    """`Backend.compare` for contiguous tables."""
+    answers: dict[torch.device, _Answer] = vars(_this_thread).setdefault("answers", {})
+    if (answer := answers.get(device)) is None:
+        answer = answers[device] = _Answer()
+    answer.view[0] = 0
+    sizes = tables[0].numel(), tables[1].numel()
+    programs, pointers = ceil_div(max(sizes), _CHUNK), (*tables, *copies, answer.flag)
+    launch(differ, programs, device, pointers, (), (*sizes, _CHUNK))
+    if answer.given is not None:
+        answer.given.record(torch.cuda.current_stream(device))
+    return answer.is_equal
