@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit.kernels.cpu.copying import flat_copy
 from sparsekit.kernels.cpu.matrix import CpuMatrix, panel_registers, spmm_tasks
 from sparsekit.kernels.cpu.panels import split_panels
 from sparsekit.kernels.cpu.pool import parallel, task_count
@@ -73,7 +74,8 @@ class Bsr(CpuMatrix):
                 _find_blocks(task_count(len(data)), indices, indptr, size, columns)
             except IndexError:
                 continue
-            return cls(shape, (size, size), data.copy(), columns, indptr[::size] // size**2, True)
+            starts = indptr[::size] // size**2
+            return cls(shape, (size, size), flat_copy(data), columns, starts, True)
         return None
 
     @property

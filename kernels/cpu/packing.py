@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels.cpu import products
 from sparsekit.kernels.cpu.bsr import Bsr
+from sparsekit.kernels.cpu.copying import flat_copy
 from sparsekit.kernels.cpu.csr import Csr
 from sparsekit.kernels.cpu.matrix import KERNEL_DTYPES, for_kernels
 from sparsekit.kernels.cpu.slicing import Sliced
@@ -29,13 +30,13 @@ def pack(matrix: HostMatrix, dtype: np.dtype[Any], layout: str) -> Packed:
     indices = for_kernels(matrix.indices[:stored], index_dtype)
     indptr = for_kernels(matrix.indptr, index_dtype)
     if matrix.format == "bsr":
-        return Bsr(matrix.shape, matrix.blocksize, data.flatten(), indices.copy(), indptr.copy())
+        return Bsr(matrix.shape, matrix.blocksize, flat_copy(data), indices.copy(), indptr.copy())
     if layout == "auto" and stored >= _WORTH_INSPECTING:
         if blocks := Bsr.hidden_in(matrix.shape, data, indices, indptr):
             return blocks
         if matrix.shape[1] < 1 << 32:
             return Sliced.from_csr(matrix.shape, data, indices, indptr)
-    return Csr(matrix.shape, data.copy(), indices.copy(), indptr.copy())
+    return Csr(matrix.shape, flat_copy(data), flat_copy(indices), indptr.copy())
 
 
 def _check_holds(dtype: np.dtype[Any], values: NDArray[Any]) -> None:

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import sparsekit as sk
 from sparsekit.kernels.cpu import sliced
+from sparsekit.kernels.cpu.copying import flat_copy
 from tests.helpers import assert_product, draw, laplacian, with_blocks, with_row_lengths
 
 
@@ -107,3 +108,12 @@ def test_any_block_shape(blocksize, rng):
         assert_product(product(S, x), S, x)
         with_identity = sp.hstack([S.tocoo(), -sp.eye_array(len(y))], format="coo")
         assert_product(product(S, x, beta=-1, out=y.copy()), with_identity, np.concatenate([x, y]))
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20, (1 << 20) + 3])
+def test_a_threaded_copy_is_whole_and_its_own(size, rng):
+    array = rng.random((size, 2))
+    for source in array, array.T:
+        copy = flat_copy(source)
+        np.testing.assert_array_equal(copy, source.ravel())
+        assert not np.shares_memory(copy, source)
