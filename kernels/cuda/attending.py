@@ -99,7 +99,7 @@ class CudaAttention(Attention):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         home = q.device
-        if scale < 1e-30:  # The kernel scales a row's largest score, so the order must survive.
+        if scale < 1e-30:  # The kernel finds a row's largest score first, so order must survive.
             q, scale = (q * -1, -scale) if scale < -1e-30 else (q * scale, 1.0)
         q, k, v = map(self._readable, (q, k, v))
         out = q.new_empty((*q.shape[:3], v.shape[3]))

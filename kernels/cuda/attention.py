@@ -67,16 +67,18 @@ def forward(
         scores = tl.dot(q, k.T, input_precision=PRECISION)
         if MASKED and step >= middle:
             scores = _masked(scores, -float("inf"), kinds, words, step, offset, BLOCK, STEP)
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
         # While a query has met no key, this keeps -inf - -inf out of the exponent.
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        weights, decay = tl.exp2(scores * scale - shift[:, None]), tl.exp2(peak - shift)
+        # Scaled first, a huge peak's own exponent would be its rounding error, and overflow.
+        weights = tl.exp2((scores - shift[:, None]) * scale)
+        decay = tl.exp2((peak - shift) * scale)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         v = _fetch(values, item, head // group, start, FACTORS)
         sums = tl.dot(weights.to(FACTORS), v, sums * decay[:, None], PRECISION)
 
     at, inside = _tokens(item * heads + head, length, row * BLOCK + offset, OWN)
-    tl.store(lse + at, (peak + tl.log2(total)) / _LOG2_E, inside)
+    tl.store(lse + at, (peak * scale + tl.log2(total)) / _LOG2_E, inside)
     _put(out, at, inside, sums * tl.where(total == 0, 0.0, 1 / total)[:, None], VALUE_DIM)
 
 
