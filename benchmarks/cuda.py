@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -34,6 +35,7 @@ def run() -> None:
     )
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         _block_products()
+        _block_vector_products()
         _csr_products(1)
         _csr_products(32)
         _sampled_products()
@@ -96,15 +98,19 @@ def _block_products() -> None:
         _block_product(table, *case)
 
 
-def _block_product(table: Table, side: int, k: int, share: float, n: int = 8192) -> None:
-    from torch.sparse._triton_ops import bsr_dense_mm
-
+def _random_blocks(n: int, side: int, share: float, dtype: torch.dtype) -> torch.Tensor:
     across = n // side
     kept = np.random.default_rng(0).permutation(across**2) < share * across**2
     layout = sp.csr_array(kept.reshape(across, across))
-    values = torch.randn(layout.nnz, side, side, device="cuda").bfloat16()
+    values = torch.randn(layout.nnz, side, side, device="cuda").to(dtype)
     pattern = (torch.from_numpy(table).cuda() for table in (layout.indptr, layout.indices))
-    tensor = torch.sparse_bsr_tensor(*pattern, values, (n, n))
+    return torch.sparse_bsr_tensor(*pattern, values, (n, n))
+
+
+def _block_product(table: Table, side: int, k: int, share: float, n: int = 8192) -> None:
+    from torch.sparse._triton_ops import bsr_dense_mm
+
+    tensor = _random_blocks(n, side, share, torch.bfloat16)
     op, dense = sk.operator(tensor), tensor.to_dense()
     B = torch.randn(n, k, device="cuda").bfloat16()
     contenders = {
@@ -119,6 +125,24 @@ def _block_product(table: Table, side: int, k: int, share: float, n: int = 8192)
     times = map(duration, (min(peers), full, direct, ours))
     speedups = ratio(min(peers) / ours), ratio(full / ours)
     table.add(side, k, f"{share:.0%}", *times, *speedups, f"{share * full / ours:.0%}")
+
+
+def _block_vector_products() -> None:
+    table = Table(
+        "BSR × vector, n = 16,384, a quarter of the blocks",
+        *("block", "type", "cuSPARSE", "sparsekit", "vs cuSPARSE", "of copy bandwidth"),
+    )
+    for side, dtype in product((8, 32, 128), (torch.float32, torch.float64)):
+        _block_vector_product(table, side, dtype)
+
+
+def _block_vector_product(table: Table, side: int, dtype: torch.dtype, n: int = 16_384) -> None:
+    tensor = _random_blocks(n, side, 0.25, dtype)
+    op, x = sk.operator(tensor), torch.randn(n, dtype=dtype, device="cuda")
+    contenders = {"cuSPARSE": lambda: tensor @ x, "ours": lambda: op @ x}
+    theirs, ours = _race(contenders, tensor.to_dense() @ x, 100 * torch.finfo(dtype).eps).values()
+    cells = duration(theirs), duration(ours), ratio(theirs / ours)
+    table.add(side, str(dtype)[6:], *cells, f"{op.nbytes / ours / _bandwidth():.0%}")
 
 
 def _csr_products(k: int) -> None:

@@ -22,7 +22,8 @@ class Coulomb:
     """J as ``unpack(operator @ pack(dm))``. Make one with `Store.coulomb`.
 
     In float32, each element of J is off by up to about 1e-6 of ``Σ |(ij|kl) dm[j, i]|``,
-    which is far more than the threshold allows the store itself.
+    which is far more than the threshold allows the store itself. With more than three densities
+    at once on a GPU, it can be ten times that.
 
     Attributes
     ----------

@@ -68,13 +68,17 @@ class BlockPattern(CudaPattern):
     def product(
         self, values: Tensor, dense: Tensor, out: Tensor, alpha: complex, beta: complex
     ) -> None:
+        (batch, _, k), factors = extents(out), scaling(alpha, beta, out)
+        if k <= tiles.most_vectors(out.element_size()):
+            variant = factors[0] is None, factors[1] is None
+            product = self.planned(self._plan_vectors, values, dense, out, variant)
+            product((self._schedule, self._columns, self._places), (values, dense, out, *factors))
+            return
         if values.dtype != dense.dtype:  # The tensor cores take factors of one type.
             values = values.to(dense.dtype)
-        factors = scaling(alpha, beta, out)
         if not self._stacking_pays(out):
             self._launch(values, dense, out, factors)
             return
-        batch, _, k = extents(out)
         tall, stacked = self._stack(values, batch)
         panel = tall._tile(out).panel
         marks = batch * tall._schedule.shape[0] * ceil_div(k, panel)
@@ -149,6 +153,16 @@ class BlockPattern(CudaPattern):
             num_stages=tile.stages,
         )
         return _Plan(product, self._tilings(values, dense, tile))
+
+    def _plan_vectors(self, values: Tensor, dense: Tensor, out: Tensor, variant: object) -> Launch:
+        (batch, _, k), (height, width) = extents(out), self._blocks.blocksize
+        block_rows = self._schedule.shape[0]
+        length = len(self._blocks.indices) * width // max(block_rows, 1)
+        tile = tiles.strip_tile(height, length, values.element_size(), self._places is not None)
+        steps = values.stride(0) if values.ndim == 2 else 0, strides(dense), strides(out)
+        constants = *steps, k, block_rows, height, width, tile.rows, tile.depth
+        programs = batch * block_rows * ceil_div(height, tile.rows) * k
+        return Launch(bsr.vector_product, programs, self.device, constants, num_warps=tile.warps)
 
     def _tilings(
         self, values: Tensor, dense: Tensor, tile: tiles.BlockTile

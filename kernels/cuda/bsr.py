@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparsekit.kernels.cuda.arithmetic import blend, fetch, matmul, zeros
+from sparsekit.kernels.cuda.arithmetic import blend, fetch, load, matmul, plus, times, total, zeros
 
 
 @triton.jit(do_not_specialize=["block_rows", "group"])
@@ -120,6 +120,64 @@ def product(
     row = block_row.to(tl.int64) * HEIGHT + down
     target = item * out_strides[0] + row * out_strides[1] + across * out_strides[2]
     blend(out, target, sums, (down < HEIGHT) & (row < m) & (across < k), alpha, beta)
+
+
+@triton.jit(do_not_specialize=["block_rows"])
+def vector_product(
+    schedule: tl.tensor,
+    columns: tl.tensor,
+    places: tl.tensor,
+    values: tl.tuple,
+    dense: tl.tuple,
+    out: tl.tuple,
+    alpha: tl.tuple,
+    beta: tl.tuple,
+    values_stride: tl.int64,
+    dense_strides: tl.tuple,
+    out_strides: tl.tuple,
+    k: tl.int64,
+    block_rows: int,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`product` for so few columns that memory sets the pace, without the tensor cores.
+
+    Shapes
+        As for `product`, but `values` may be of a narrower type than `dense`.
+    Layout
+        A program owns `ROWS` rows of a block row and one column. It takes the blocks as one strip,
+        `DEPTH` columns of it at a step. Programs for the same rows run side by side.
+    Precision
+        A row has `DEPTH` sums in float32 or wider, which are added as a tree and rounded once.
+    """
+    PARTS: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    program = tl.program_id(0).to(tl.int64)
+    across, tile = program % k, program // k % (block_rows * PARTS)
+    item, plan = program // k // (block_rows * PARTS), schedule + tile // PARTS * 3
+    first, last = tl.load(plan + 1).to(tl.int64), tl.load(plan + 2).to(tl.int64)
+    down = tile % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
+    inside = (down < HEIGHT) | (HEIGHT % ROWS == 0)
+    source = item * dense_strides[0] + across * dense_strides[2]
+
+    sums = zeros(out, (ROWS, DEPTH))
+    for left in range(0, (last - first) * WIDTH, DEPTH):
+        along = left + tl.arange(0, DEPTH)[None, :]
+        block, inward = first + along // WIDTH, along % WIDTH
+        live = block < last
+        if places is None:
+            at = block * (HEIGHT * WIDTH) + down * WIDTH + inward
+        else:
+            place = tl.load(places + block, live, 0).to(tl.int64)
+            at = place * (HEIGHT * WIDTH) + down + inward * HEIGHT
+        factors = load(values, item * values_stride + at, live & inside)
+        column = tl.load(columns + block, live, 0).to(tl.int64) * WIDTH + inward
+        sums = plus(sums, times(factors, load(dense, source + column * dense_strides[1], live)))
+
+    row = tl.load(plan).to(tl.int64) * HEIGHT + down
+    target = item * out_strides[0] + row * out_strides[1] + across * out_strides[2]
+    blend(out, target, total(sums, 1), inside, alpha, beta)
 
 
 @triton.jit(do_not_specialize=["count"])

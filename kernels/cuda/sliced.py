@@ -137,16 +137,23 @@ class SlicedPattern(CudaPattern):
     def _plan(
         self, values: Tensor, dense: Tensor, out: Tensor, as_vectors: bool, variant: object
     ) -> _Plan:
-        (batch, m, k), piece_lanes, cuts = extents(out), self._piece_lanes, len(self._cut_rows)
-        tile = tiles.lane_tile(1 if as_vectors else k, out.element_size(), self._split, cuts > 0)
+        (batch, m, k), piece_lanes, split = extents(out), self._piece_lanes, self._split
+        tile = tiles.lane_tile(1 if as_vectors else k, out.element_size(), split, piece_lanes > 0)
         count, panels = self._lanes // tile.lanes, batch * ceil_div(k, tile.panel)
         steps = values.stride(0) if values.ndim == 2 else 0, strides(dense), strides(out)
         sizes = *steps, m, k, count, piece_lanes, tile.lanes, tile.panel
         constants = *sizes, tile.ahead, tile.split
         product = Launch(csr.product, count * panels, self.device, constants, num_warps=tile.warps)
-        folding = strides(out), k, cuts, piece_lanes, tiles.folded_lanes(tile.panel), tile.panel
-        fold = Launch(csr.fold, cuts * panels, self.device, folding) if cuts else None
-        return _Plan(product, fold, (count, k), (batch, piece_lanes, k))
+        return _Plan(product, self._plan_fold(out), (count, k), (batch, piece_lanes, k))
+
+    def _plan_fold(self, out: Tensor) -> Launch | None:
+        if not (cuts := len(self._cut_rows)):
+            return None
+        batch, _, k = extents(out)
+        tile = tiles.folding_tile(k)
+        constants = strides(out), k, cuts, self._piece_lanes, tile.lanes, tile.panel
+        programs = batch * cuts * ceil_div(k, tile.panel)
+        return Launch(csr.fold, programs, self.device, constants, num_warps=tile.warps)
 
     def _slice_columns(self, matrix: HostMatrix) -> Tensor:
         columns, padding = self.upload(matrix.indices), -1

@@ -19,8 +19,8 @@ NO_OFFSET: Final = -(1 << 15)
 """Columns near the diagonal are stored as 16-bit offsets from their row, and this marks padding.
 Otherwise they are stored as they are, and -1 does."""
 
-# About as many lanes as a large GPU works on at once. Cutting rows any finer gains nothing.
-_BUSY_LANES: Final = 1 << 17
+# Enough lanes to keep a large GPU's memory busy. Cutting rows any finer gains nothing.
+_BUSY_LANES: Final = 1 << 16
 _SHORTEST_PIECE: Final = 32
 _LONG_ROW: Final = 24
 _WINDOWS: Final = (8 * HEIGHT, 64 * HEIGHT, 512 * HEIGHT)

@@ -74,15 +74,17 @@ def lane_tile(k: int, itemsize: int, split: int, is_skewed: bool) -> LaneTile:
     if k == 1:
         split = max(split, 2) if is_skewed else split
         return LaneTile(HEIGHT // split, 1, 8, split)
-    panel = power_of_two(k, 2, 512 // itemsize)
+    # With a narrower panel, more of the operand's rows that a graph's hubs need stay in L2.
+    panel = power_of_two(k, 2, (128 if is_skewed else 512) // itemsize)
     if panel * itemsize >= 128:
         return LaneTile(1024 // (panel * itemsize), panel, 2, warps=1)
     return LaneTile(64 // split, panel, 4, split)
 
 
-def folded_lanes(panel: int) -> int:
-    """How many pieces of a cut row are added at a step."""
-    return max(512 // panel, 16)
+def folding_tile(k: int) -> LaneTile:
+    """For adding up the pieces of cut rows. The longest row sets the time, so it is tall."""
+    panel = power_of_two(k, 1, 64 if INTERPRETED else 8)
+    return LaneTile(256, 1, 1, warps=1) if k == 1 else LaneTile(512 // panel, panel, 1, warps=2)
 
 
 @cache
@@ -119,6 +121,23 @@ def block_tile(height: int, width: int, k: int, dtype: torch.dtype, is_hopper: b
     return BlockTile(rows, depth, panel, warps, stages, bulk=True)
 
 
+def most_vectors(itemsize: int) -> int:
+    """Up to how many columns blocks multiply faster one column at a time."""
+    return 1 if itemsize <= 2 else 3
+
+
+def strip_tile(height: int, length: int, itemsize: int, is_transposed: bool) -> BlockTile:
+    """For blocks times a vector, where the rows have about `length` entries."""
+    if INTERPRETED:
+        return BlockTile(power_of_two(height, 8, 128), 64, 1)
+    is_long = length >= 2048
+    if is_transposed:  # Then it is the rows that adjoin in memory.
+        rows = power_of_two(height, 8, 16 if is_long else 32)
+        return BlockTile(rows, 128, 1) if is_long else BlockTile(rows, 32, 1, rows // 8)
+    depth = 128 if is_long else 64 if itemsize < 8 else 32
+    return BlockTile(8, depth, 1, max(depth * itemsize // 1024, 1))
+
+
 def sampling_block_tile(height: int, width: int, k: int, dtype: torch.dtype) -> BlockTile:
     """For a sampled product of rows of length `k`, into blocks of `height` by `width`."""
     rows, depth, panel = _WIDE_SAMPLES.get(dtype, (128, 64, 128))
@@ -133,12 +152,12 @@ def attention_tiles(
     """For the forward pass, for the queries' gradients, and for those of the keys and values."""
     narrower, width = sorted(power_of_two(each, 16, 256) for each in (dim, value_dim))
     # With one stage, keys and values share a buffer, which ptxas 12.8 gets wrong if they differ.
-    is_fragile = (itemsize, width) == (2, 128) and narrower < width
+    is_fragile = (block, itemsize, width) == (128, 2, 128) and narrower < width
     width = max(width, 64)
     if INTERPRETED:
         chosen: list[tuple[int, ...]] = [(128, 128)] * 3
-    elif is_hopper and block == 128 and not is_fragile:
-        chosen = _HOPPER_ATTENTION[itemsize, width]
+    elif is_hopper and (block, itemsize, width) in _HOPPER_ATTENTION and not is_fragile:
+        chosen = _HOPPER_ATTENTION[block, itemsize, width]
     elif itemsize > 2:
         chosen = [_SMALL_FLOAT32[width]] * 3
     else:  # Within the 99 KiB of shared memory that the smaller GPUs have.
@@ -152,14 +171,25 @@ PLAIN_ATTENTION = (AttentionTile(16, 16, stages=1),) * 3
 """Too small for Hopper's asynchronous tensor-core instructions."""
 
 _SMALL_FLOAT32 = {64: (64, 32, 4, 1), 128: (16, 32, 4, 1), 256: (16, 16, 8, 1)}
-# Programs that share a multiprocessor hide each other's softmax and loads better than stages do.
-_HOPPER_ATTENTION: dict[tuple[int, int], list[tuple[int, ...]]] = {
-    (2, 64): [(64, 128, 4, 2, 168), (64, 64, 4, 3, 168), (64, 64, 4, 3)],
-    (2, 128): [(64, 128, 4, 1, 168), (64, 64, 4, 3, 255, 1), (64, 64, 4, 2)],
-    (2, 256): [(128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)],
-    (4, 64): [(128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)],
-    (4, 128): [(128, 32, 8, 1), *[_SMALL_FLOAT32[128]] * 2],
-    (4, 256): [_SMALL_FLOAT32[256]] * 3,
+# By block, item size and width.
+_HOPPER_ATTENTION: dict[tuple[int, int, int], list[tuple[int, ...]]] = {
+    # Programs that share a multiprocessor hide each other's softmax and loads better than stages.
+    (128, 2, 64): [(64, 128, 4, 2, 168), (64, 64, 4, 3, 168), (64, 64, 4, 3)],
+    (128, 2, 128): [(64, 128, 4, 1, 168), (64, 64, 4, 3, 255, 1), (64, 64, 4, 2)],
+    (128, 2, 256): [(128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)],
+    (128, 4, 64): [(128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)],
+    (128, 4, 128): [(128, 32, 8, 1), *[_SMALL_FLOAT32[128]] * 2],
+    # A small tile has work for few warps, so it gets the fewest whose registers hold its sums.
+    (32, 2, 64): [(32, 32, 1, 2), (32, 32, 1, 2), (32, 32, 2, 2)],
+    (32, 2, 128): [(32, 32, 1, 3), (32, 32, 2, 3), (32, 32, 2, 2)],
+    (32, 2, 256): [(32, 32, 2, 2), (32, 32, 2, 2), (32, 32, 4, 2)],
+    (32, 4, 64): [(32, 32, 2, 2), (32, 16, 2, 2), _SMALL_FLOAT32[64]],
+    (32, 4, 128): [(32, 16, 2, 2), *[_SMALL_FLOAT32[128]] * 2],
+    (16, 2, 64): [(16, 16, 1, 2)] * 3,
+    (16, 2, 128): [(16, 16, 1, 2), (16, 16, 1, 3), (16, 16, 1, 2)],
+    (16, 2, 256): [(16, 16, 1, 2), (16, 16, 1, 2), (16, 16, 2, 2)],
+    (16, 4, 64): [(16, 16, 1, 2), (16, 16, 1, 2), (16, 16, 2, 2)],
+    (16, 4, 128): [(16, 16, 1, 2), *[_SMALL_FLOAT32[128]] * 2],
 }
 
 

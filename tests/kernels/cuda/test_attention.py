@@ -110,11 +110,12 @@ def test_long_rows_on_a_full_gpu(dim, is_partial):
 
 
 @needs_gpu
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256), (128, 40)], ids=str)
+@pytest.mark.parametrize("block", [16, 32, 64])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_the_small_tiles(dim, dtype):
-    mask = BlockMask.causal(300, block_size=64)
-    assert_attends("cuda", mask, operands("cuda", mask.shape, dtype, dims=(dim, dim)))
+def test_the_small_tiles(dims, block, dtype):
+    mask = BlockMask.causal(300, block_size=block)
+    assert_attends("cuda", mask, operands("cuda", mask.shape, dtype, dims=dims))
 
 
 @needs_gpu

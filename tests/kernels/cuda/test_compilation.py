@@ -32,6 +32,7 @@ blocked._BULK_WORK = 1
 matrix = sp.bsr_array(np.ones((256, 256), "f"), blocksize=(64, 64))
 blocks = backend.pack(matrix, np.dtype("bfloat16"), "bsr")
 dense = torch.ones(256, 4096, dtype=torch.bfloat16)
+blocks.multiply(dense[:, 0])
 blocks.multiply(dense), blocks.pattern.sample(dense[None], dense[None])
 
 marks = "wgmma", "cp.async.bulk.tensor", "st.local"

@@ -91,20 +91,41 @@ def test_every_class_of_block_in_batches(blocksize, rng):
         assert_product(product, matrix, item, dense)
 
 
+@types("float32")
+@pytest.mark.parametrize("blocksize", [(8, 8), (24, 40), (136, 72)], ids=str)
+def test_blocks_times_a_few_vectors_transposed_and_in_batches(blocksize, dtype, rng):
+    matrix = with_blocks(rng, (3, 3), blocksize)
+    op, values = resident(matrix, dtype, rng)
+    both = torch.stack([values, -2 * values])
+    for k in 1, 3:
+        x, y = (tensor(rng, (2, length, k), dtype) for length in matrix.shape[::-1])
+        forth, back = op.with_values(both) @ x, op.with_values(both).T @ y
+        for item in range(2):
+            assert_product(forth[item], matrix, both[item], x[item])
+            assert_product(back[item], *transposed(matrix, both[item]), y[item])
+
+
+def test_a_long_row_of_blocks_keeps_its_digits():
+    # One running sum in float32 would be off by 1e-4.
+    matrix = sp.bsr_array(np.full((16, 1 << 14), 0.1, np.float32), blocksize=(16, 128))
+    result = sk.Operator(matrix, "cuda") @ np.ones(1 << 14, np.float32)
+    np.testing.assert_allclose(result, 0.1 * (1 << 14), rtol=1e-5)
+
+
 @types("complex64")
-@pytest.mark.parametrize("name", ["cut rows", "24×40 blocks"])
-def test_scaling_into_a_view_touches_nothing_around_it(name, dtype, rng):
+@pytest.mark.parametrize(("name", "k"), [("cut rows", 5), ("24×40 blocks", 5), ("24×40 blocks", 1)])
+def test_scaling_into_a_view_touches_nothing_around_it(name, k, dtype, rng):
     matrix = MATRICES[name](rng)
     op, values = resident(matrix, dtype, rng)
     m, n = matrix.shape
-    dense, frame = tensor(rng, (n, 11), dtype)[:, 1::2], tensor(rng, (7, m + 2), dtype)
-    out, before = frame[1:6, 1:-1].T, frame.clone()
+    dense, frame = tensor(rng, (n, 2 * k + 1), dtype)[:, 1::2], tensor(rng, (k + 2, m + 2), dtype)
+    out, before = frame[1:-1, 1:-1].T, frame.clone()
     alpha, beta = (0.1 + 2j, -0.3j) if dtype.is_complex else (0.1, -0.3)
     wide, x, y = matrix._with_data(exact(values)), exact(dense), exact(out.clone())
     sizes = abs(alpha) * (wide._with_data(abs(wide.data)) @ abs(x)) + abs(beta * y)
     assert sk.spmm(op, dense, alpha=alpha, beta=beta, out=out) is out
     assert_rounded(out, alpha * (wide @ x) + beta * y, sizes)
-    before[1:6, 1:-1] = out.T
+    before[1:-1, 1:-1] = out.T
     assert torch.equal(frame, before)
 
 
@@ -120,10 +141,11 @@ def test_scaling_into_a_view_touches_nothing_around_it(name, dtype, rng):
 def test_mixed_types_widen(name, stored, given, result, rng):
     matrix = MATRICES[name](rng)
     op, values = resident(matrix, getattr(torch, stored), rng)
-    dense = tensor(rng, (matrix.shape[1], 3), getattr(torch, given)).conj()
-    product = op @ dense
-    assert product.dtype == getattr(torch, result)
-    assert_product(product, matrix, values, dense)
+    for k in 3, 9:
+        dense = tensor(rng, (matrix.shape[1], k), getattr(torch, given)).conj()
+        product = op @ dense
+        assert product.dtype == getattr(torch, result)
+        assert_product(product, matrix, values, dense)
 
 
 @pytest.mark.parametrize("name", ["cut rows", "32×16 blocks"])
@@ -167,7 +189,7 @@ def test_columns_at_the_edge_of_16_bit_offsets(far, rng):
 
 
 @pytest.mark.parametrize("shape", [(0, 32), (32, 0), (32, 32)], ids=str)
-@pytest.mark.parametrize("k", [0, 1024])
+@pytest.mark.parametrize("k", [0, 1, 1024])
 def test_blocks_with_nothing_to_multiply(shape, k):
     matrix = sp.bsr_array(shape, blocksize=(32, 32), dtype=np.float32)
     dense = torch.ones(shape[1], k, dtype=torch.float16, device=DEVICE)
