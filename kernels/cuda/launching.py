@@ -39,7 +39,8 @@ class Launch:
         **options: Any,
     ) -> None:
         self._kernel, self._programs, self._index = kernel, programs, device.index
-        self._constants, self._options = constants, options
+        # Triton 3.9 warns unless fusion is asked for, since later versions do without it.
+        self._constants, self._options = constants, {"enable_fp_fusion": True, **options}
         self._compiled: tuple[Any, ...] | None = None
 
     def __call__(self, pointers: Sequence[Any], arrays: Sequence[Tensor | None]) -> None:

@@ -3,6 +3,7 @@
 It patches torch and Triton for good, so it belongs in a process of its own.
 """
 
+import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from sparsekit.kernels.cuda.backend import CudaBackend
 
 def compiling_backend():
     """The back end, and a list to which the first of each launch adds its compiled kernel."""
+    warnings.simplefilter("error")  # The interpreter gives none of the compiler's.
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **named):
