@@ -27,6 +27,10 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if find_spec("triton"):
     DEVICES["cuda"] = DEVICES["cpu"] if HAS_GPU else [np.complex128]
+    if not HAS_GPU:
+        from tests.quick_interpreter import patch_language_once
+
+        patch_language_once()
 
 
 def several(kind, count):
