@@ -26,6 +26,10 @@ def as_system(name: str, A: Any) -> System:
     """Wrap a sparse or dense matrix, an Operator, or anything with `shape` and `matvec`."""
     if isinstance(A, System):
         return A
+    if isinstance(A, type):
+        raise TypeError(f"{name} is a class; expected an instance, such as {A.__name__}(A)")
+    if type(A).__name__ == "DistributedMatrix":  # Importing it would need torch.
+        raise TypeError(f"{name} is spread over ranks; use sparsekit.distributed.solve or Solver")
     A = as_operator_if_needed(A)
     if isinstance(A, Operator):
         A = A._snapshot()
@@ -44,7 +48,7 @@ def as_system(name: str, A: Any) -> System:
 
 def as_preconditioner(name: str, M: Any, A: System) -> System:
     """Wrap a caller's preconditioner for `A`."""
-    shape, n = tuple(np.shape(M)), len(A.rows)
+    shape, n = () if isinstance(M, type) else tuple(np.shape(M)), len(A.rows)
     if shape and shape != (n, n):
         whose = "A" if n == A.n else "this rank's block of A"
         hint = ". For a diagonal, use scipy.sparse.diags_array" if shape == (n,) else ""

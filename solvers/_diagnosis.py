@@ -1,6 +1,6 @@
 """What to tell the caller: the result of a solve, with the cause of a failure if it is known."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,25 @@ from sparsekit.solvers._status import Status
 
 _FOR_HERMITIAN = "cg", "minres"
 _STUCK = Status.STAGNATED, Status.BREAKDOWN, Status.INDEFINITE
+_STALE = "A.data has changed since the set-up, so first call update(A). If that does not help:"
 
 
-def report(work: Refinement, x: Any, attempts: Sequence[Attempt], single: bool) -> SolveResult:
+def report(
+    work: Refinement,
+    x: Any,
+    attempts: Sequence[Attempt],
+    single: bool,
+    is_stale: Callable[[], bool],
+) -> SolveResult:
     """The result of a finished solve. A `single` vector gets plain numbers, and columns arrays."""
     statuses = [column.status for column in work.columns]
     steps = [column.iterations for column in work.columns]
     residuals = [column.residual / (column.b_norm or 1) for column in work.columns]
     histories = [np.array(column.history) / (column.b_norm or 1) for column in work.columns]
     last = next((attempt for attempt in reversed(attempts) if attempt.iterations), attempts[-1])
+    advice = [_advice(column, work, attempts) for column in work.columns]
+    if any(status is not Status.CONVERGED for status in statuses) and is_stale():
+        advice = [f"{_STALE} {text}" for text in advice]
     return SolveResult(
         x=x,
         status=statuses[0] if single else np.array(statuses, object),
@@ -31,7 +41,7 @@ def report(work: Refinement, x: Any, attempts: Sequence[Attempt], single: bool) 
         attempts=tuple(attempts),
         method=last.method,
         preconditioner=last.preconditioner,
-        _advice=tuple(_advice(column, work, attempts) for column in work.columns),
+        _advice=tuple(advice),
     )
 
 

@@ -58,8 +58,7 @@ class DenseSystem(System):
 
     def __init__(self, name: str, array: NDArray[Any]) -> None:
         super().__init__(name, array.shape, array.dtype)
-        check_finite(name, array)
-        self._array = array
+        self._array, self.largest_entry = array, check_finite(name, array)
 
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
         return _dense_product(self._array, rows)

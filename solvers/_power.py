@@ -27,7 +27,7 @@ class EigenResult:
     eigenvector : ndarray
         Of norm 1.
     converged : bool
-        Whether `residual` meets the tolerance.
+        Whether `residual` meets the tolerance. The result counts as true if it does.
     iterations : int
         Products with `A` on the device.
     residual : float
@@ -45,6 +45,9 @@ class EigenResult:
     converged: bool
     iterations: int
     residual: float
+
+    def __bool__(self) -> bool:
+        return self.converged
 
     def __str__(self) -> str:
         text = (

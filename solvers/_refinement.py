@@ -13,7 +13,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.solvers._rows import Rows, cast, copy_of, double_of, dtype_of, to_host
+from sparsekit.solvers._luck import hidden_residual, rescaled_residual
+from sparsekit.solvers._rows import Rows, cast, copy_of, double_of, dtype_of, is_double, to_host
 from sparsekit.solvers._run import Course, Setup, run
 from sparsekit.solvers._scaling import largest
 from sparsekit.solvers._status import Status
@@ -45,6 +46,8 @@ class Column:
     too_slow: bool = False
     blown_up: bool = False
     """Whether the iterate has run off along a null vector of `A`."""
+    was_lucky: bool = False
+    """Whether rounding errors have hidden a residual, by happening to cancel it."""
     lopsided: bool = False
     """Whether only the largest rows are solved, although that meets the tolerance."""
     least: float | None = None
@@ -101,8 +104,11 @@ class Refinement:
         for j, b_norm in enumerate(b_norms):
             start = norm(self._residuals[j])
             column = Column(b_norm, max(self.atol, b_norm and self.rtol * b_norm), [start], start)
-            column.status = self._settled(column)
             self.columns.append(column)
+            if b_norm and start <= column.target:
+                column.residual = self._confirmed(j, self.x[j], largest(self.x[j]), start)
+                column.history = [column.residual]
+            column.status = self._settled(column)
 
     @property
     def unsolved(self) -> list[int]:
@@ -217,7 +223,11 @@ class Refinement:
         """The true residuals of the unsolved `rows`, for a run to use up."""
         residuals, self._residuals = self._residuals, None
         is_current = residuals is not None and len(residuals) == len(self.unsolved)
-        return residuals if is_current else self._true_residuals(rows)
+        residuals = residuals if is_current else self._true_residuals(rows)
+        for i, j in enumerate(self.unsolved):
+            if self.columns[j].was_lucky:
+                residuals[i] = rescaled_residual(self.system, self.b[j], self.x[j])
+        return residuals
 
     def _true_residuals(self, rows: Any) -> Rows:
         x = self.x[rows]
@@ -228,8 +238,11 @@ class Refinement:
     def _move(self, j: int, course: Course, candidate: Rows, residual: Rows) -> None:
         """Make `candidate` the iterate of column `j`, remembering an earlier one that is better."""
         column, x = self.columns[j], self.x[j]
-        overflows = self.system.anywhere(not math.isfinite(largest(candidate)))
+        peak = largest(candidate)
+        overflows = self.system.anywhere(not math.isfinite(peak))
         size = math.nan if overflows else self.system.norm(residual)
+        if size <= column.target:
+            size = self._confirmed(j, candidate, peak, size)
         column.history += [*course.estimates[:-1], size]
         column.runs, column.too_slow = column.runs + 1, course.too_slow
         record = column.best[0] if column.best else column.residual
@@ -239,6 +252,13 @@ class Refinement:
         elif column.best is None:
             column.best = column.residual, copy_of(x)
         x[:], column.residual = candidate, size
+
+    def _confirmed(self, j: int, x: Rows, peak: float, size: float) -> float:
+        """The `size` of a residual that meets the tolerance, or a truer one if that was luck."""
+        column = self.columns[j]
+        hidden = hidden_residual(self.system, self.b[j], x, peak, column.b_norm, column.target)
+        column.was_lucky |= hidden is not None
+        return hidden or size
 
     def _verdict(self, j: int, ending: Status | None, setup: Setup) -> Status | None:
         """The status of column `j` after a run that had this `ending`, or None for another run."""
@@ -288,7 +308,17 @@ class Refinement:
             found = norm(self.system.residual(push, change)[0]) <= 2 * goal
             return found and norm(change[0]) <= norm(x)
 
+        if is_double(x) and self._drowns_b(j, blur):  # Then the residual itself is mere noise.
+            return False
         if not asks_little((np.sign(x) * blur)[None], math.inf):
             return False
         residual = self.system.residual(to_host(self.b[j])[None], x[None])
         return asks_little(residual, _IN_RANGE * self.columns[j].b_norm)
+
+    def _drowns_b(self, j: int, blur: NDArray[Any]) -> bool:
+        """Whether `blur` rivals `b`, and not just because some rows are far larger than others."""
+        system, b = self.system, to_host(self.b[j])
+        if system.norm(blur) <= _IN_RANGE * self.columns[j].b_norm:
+            return False
+        weights = system.row_weights(dtype_of(self.x))
+        return system.norm(weights * blur) > _IN_RANGE * system.norm(weights * b)

@@ -51,7 +51,7 @@ class SolveResult:
     """The answer to a solve, and the verdict on it.
 
     For a 2-D `b`, `converged`, `status`, `iterations` and `residual` are arrays with an item for
-    each column, and `history` is a list.
+    each column, and `history` is a list. The result counts as true if every column has converged.
 
     Attributes
     ----------
@@ -123,6 +123,9 @@ class SolveResult:
 
     def __str__(self) -> str:
         return self.message
+
+    def __bool__(self) -> bool:
+        return bool(np.all(self.converged))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw `history` on Matplotlib axes, new ones by default, and return them."""

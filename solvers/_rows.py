@@ -34,6 +34,11 @@ def dtype_of(rows: Rows) -> np.dtype[Any]:
     return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).removeprefix("torch."))
 
 
+def is_double(rows: Rows) -> bool:
+    """Whether the elements are in double precision."""
+    return dtype_of(rows).char in "dD"
+
+
 def double_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Double precision, complex if `dtype` is."""
     return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)

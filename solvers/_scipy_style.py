@@ -23,11 +23,12 @@ from sparsekit.solvers._bicgstab import BiCGSTAB
 from sparsekit.solvers._cg import CG
 from sparsekit.solvers._gmres import GMRES
 from sparsekit.solvers._krylov import Krylov
+from sparsekit.solvers._luck import hidden_residual
 from sparsekit.solvers._minres import MINRES
 from sparsekit.solvers._refinement import Refinement
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._run import Course, Setup, run
-from sparsekit.solvers._scaling import norm
+from sparsekit.solvers._scaling import largest, norm
 from sparsekit.solvers._sparse_system import SparseSystem
 from sparsekit.solvers._status import Status
 from sparsekit.solvers._system import System
@@ -245,6 +246,8 @@ class _Problem:
         self.atol = _arguments.tolerance("atol", atol)
         self.backend = get_backend(_arguments.device_for(A))
         self.A = _shifted(as_system("A", A), shift)
+        if not self.A.has_entries:  # SciPy's tests allow no further product, to rule out luck.
+            self.A.largest_entry = 0
         if M is None and hasattr(A, "psolve"):
             M = LinearOperator(A.shape, A.psolve, dtype=self.A.dtype)
         self.M = None if M is None else as_preconditioner("M", M, self.A)
@@ -326,7 +329,8 @@ class _Problem:
                 # The preconditioned residual fell as far as asked and the true one did not.
                 margin /= 4
                 futile = 0 if size < 0.9 * before else futile + 1
-        return size <= target
+        (b,), (x,) = self.b, self.x
+        return size <= target and not hidden_residual(self.A, b, x, largest(x), b_norm, target)
 
     def _precondition(self, rows: NDArray[Any]) -> NDArray[Any]:
         if self.M is None:

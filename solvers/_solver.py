@@ -67,6 +67,10 @@ class FixedSolver:
     def _remember(self, system: System) -> None:
         """Note whatever a later change of values needs."""
 
+    def _is_stale(self) -> bool:
+        """Whether the caller has edited `A` since it was set up."""
+        return False
+
     @eager
     def solve(
         self,
@@ -79,6 +83,8 @@ class FixedSolver:
         """Solve ``A x = b``. The arguments and the result are those of `sparsekit.solve`."""
         engine, source, callback = self._engine, self._source, _arguments.callback(callback)
         system, backend, differentiates = engine.system, engine.backend, source.needs_gradients(b)
+        if source.is_converted and self._is_stale():
+            raise ValueError("A has changed since it was set up; call update(A)")
         rhs = _arguments.checked("b", _arguments.bring("b", b, system, backend), len(system.rows))
         x0 = None if x0 is None else _arguments.bring("x0", x0, system, backend)
         dtype = _arguments.solution_dtype(system, engine.given, rhs)
@@ -104,7 +110,7 @@ class FixedSolver:
             )
             attempts = engine.solve(work)
             work.finish()
-            if engine.chooses and not (work.strict or work.atol):
+            if engine.chooses and work.rtol and not work.atol:
                 attempts += solve_light_rows(engine, work)
 
         x = shaped(work.x)
@@ -112,7 +118,7 @@ class FixedSolver:
             from sparsekit.solvers._adjoint import with_gradients
 
             x = with_gradients(x, source.A, b, self._solve_adjoint)
-        result = report(work, x, attempts, single=rhs.ndim == 1)
+        result = report(work, x, attempts, rhs.ndim == 1, self._is_stale)
         excused = Status.CONVERGED if work.strict else Status.PRECISION_LIMIT
         if self._check and any(c.status not in (Status.CONVERGED, excused) for c in work.columns):
             raise self._failure(result)
@@ -148,8 +154,9 @@ class Solver(FixedSolver):
     """A solver that is set up once for a matrix, and then solves for any number of `b`.
 
     The first solve packs the matrix and builds the preconditioner; later ones reuse both, and
-    ``"auto"`` starts with what last succeeded. Every answer is checked against `A` as it then
-    stands, so call `update` after changing it. One Solver can serve several threads at once.
+    ``"auto"`` starts with what last succeeded. Call `update` after changing `A`: otherwise a solve
+    is slower or fails, since every answer must fit `A` as it then stands. One Solver can serve
+    several threads at once.
 
     Parameters
     ----------
@@ -169,7 +176,12 @@ class Solver(FixedSolver):
     """
 
     def _remember(self, system: System) -> None:
-        self._pattern = system.fingerprint()
+        self._pattern, self._digest = system.fingerprint(), self._source.digest()
+        self._template = system.unplaced()
+        """The latest that came as a matrix. Bare values take their order from it."""
+
+    def _is_stale(self) -> bool:
+        return self._source.digest() != self._digest
 
     @eager
     def update(self, A: Any, *, keep_preconditioner: bool = False) -> None:
@@ -189,26 +201,46 @@ class Solver(FixedSolver):
         Raises
         ------
         ValueError
-            If `A` has another shape, or holds an infinity or NaN. The Solver stays as it was.
+            If `A` has another shape, or holds an infinity or NaN, or is values whose order is in
+            doubt. The Solver stays as it was.
         """
-        earlier = self._engine.system
-        if isinstance(self._source.A, Operator) and is_tensor(A) and _are_values(A):
-            A = self._source.A.with_values(A)
-        elif isinstance(earlier, SparseSystem) and _are_values(A):
-            A = earlier.with_values(as_array("A", A))
-        source = Source(A)
+        earlier, are_values = self._engine.system, _are_values(A)
+        if self._source.is_converted and isinstance(A, np.ndarray):  # DIA's `data` is 2-D.
+            are_values = A.shape != (earlier.n,) * 2
+        source = Source(self._holding(A) if are_values else A)
         system = _arguments.as_system("A", source.detached)
         if system.n != earlier.n:
             raise ValueError(
                 f"A has shape {(system.n,) * 2}; expected {(earlier.n,) * 2}, as before. "
                 "Make a new Solver for another size"
             )
-        pattern = system.fingerprint()
+        pattern = self._pattern if are_values else system.fingerprint()
         same_pattern = pattern == self._pattern
+        keeps_template = are_values and not isinstance(source.A, Operator)
+        template = self._template if keeps_template else system.unplaced()
         if isinstance(system, SparseSystem) and same_pattern:
             system.reuse_packing(earlier)
         self._engine = self._engine.for_values(system, same_pattern, keep_preconditioner)
-        self._source, self._pattern = source, pattern
+        self._source, self._digest = source, source.digest()
+        self._pattern, self._template = pattern, template
+
+    def _holding(self, values: Any) -> Any:
+        """The caller's matrix or Operator, with other values."""
+        A, template = self._source.A, self._template
+        if isinstance(A, Operator) and is_tensor(values):
+            return A.with_values(values)
+        if self._source.is_converted or not isinstance(template, SparseSystem):
+            raise ValueError(
+                "bare values serve only for an Operator, or a CSR, CSC, COO or BSR matrix; pass "
+                "the new matrix"
+            )
+        if template.fingerprint() != self._pattern:
+            raise ValueError(
+                "the indices of A have changed in place since it was set up, so the order of these "
+                "values is in doubt; pass the matrix itself. SciPy sorts indices in calls such as "
+                "A.sum(), which A.sum_duplicates() before the set-up prevents"
+            )
+        return template.with_values(as_array("A", values))
 
 
 @eager

@@ -1,11 +1,14 @@
-"""The caller's `A` as torch sees it: whether a solve needs gradients, and whether it is stale."""
+"""The caller's own `A`: whether a solve needs its gradients, and whether it has been edited."""
 
 from typing import Any
+
+import scipy.sparse
 
 from sparsekit._dense import is_tracked, refuse_transforms
 from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
+from sparsekit.solvers._sparse_system import checksums
 
 
 class Source:
@@ -31,6 +34,23 @@ class Source:
                 "tensor, or detach them"
             )
         return is_tracked(values) or is_tracked(b)
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether solves work on a copy in another format, which an edit does not reach."""
+        return scipy.sparse.issparse(self.A) and self.A.format in ("dia", "lil", "dok")
+
+    def digest(self) -> list[int]:
+        """Checksums of a sparse matrix's values, and of its pattern too if it `is_converted`."""
+        A = self.A
+        if not scipy.sparse.issparse(A):
+            return []
+        if A.format == "dia":
+            return checksums(A.data, A.offsets)
+        if self.is_converted:
+            A = A.tocsr()
+            return checksums(A.data, A.indices, A.indptr)
+        return checksums(A.data)
 
     def _values(self) -> Any:
         return self.A._shared_values() if isinstance(self.A, Operator) else None

@@ -27,7 +27,7 @@ class SparseSystem(System):
         super().__init__(name, matrix.shape, matrix.dtype)
         check_lengths(matrix)
         self.matrix, self._operator = matrix, operator
-        self._largest = check_finite(f"{name}.data", matrix.data)
+        self.largest_entry = check_finite(f"{name}.data", matrix.data)
         self._entries = None
 
     def with_values(self, values: NDArray[Any]) -> Any:
@@ -39,7 +39,8 @@ class SparseSystem(System):
                 f"the new values have shape {values.shape}; expected that of A.data, "
                 f"{self.matrix.data.shape}, or else a matrix"
             )
-        return self.matrix._with_data(values.copy(), copy=False)
+        # With indices of its own, since SciPy sorts the caller's in place, in calls such as `sum`.
+        return self.matrix._with_data(values.copy(), copy=True)
 
     def reuse_packing(self, earlier: System) -> None:
         """Put these values into the layouts that were made for `earlier`, of the same pattern."""
@@ -50,7 +51,7 @@ class SparseSystem(System):
             if not isinstance(placed, ScaledMatrix) or placed.size != self.matrix.data.size:
                 continue
             if np.can_cast(self.dtype, dtype, "same_kind"):
-                power = taming_exponent(self._largest, dtype)
+                power = taming_exponent(self.largest_entry, dtype)
                 values = plain(self.matrix).data.astype(np.result_type(self.dtype, dtype)).ravel()
                 packed = placed.packed.with_values(
                     scale_by(values, power).astype(dtype, copy=False)
@@ -61,8 +62,7 @@ class SparseSystem(System):
         matrix = self.matrix
         check_structure(matrix)
         arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
-        sums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
-        return matrix.format, matrix.data.shape, sums
+        return matrix.format, matrix.data.shape, checksums(*arrays)
 
     def entries(self) -> HostMatrix:
         if self._entries is None:
@@ -99,7 +99,7 @@ class SparseSystem(System):
         return np.asarray(self.matrix.diagonal())
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
-        power, op = taming_exponent(self._largest, dtype), self._operator
+        power, op = taming_exponent(self.largest_entry, dtype), self._operator
         if op is not None and (op.device, op.dtype, power) == (backend.name, dtype, 0):
             return ScaledMatrix(op._packed, 0, self.matrix.data.size)
         matrix = self.matrix
@@ -122,6 +122,11 @@ class ScaledMatrix:
     def __init__(self, packed: Packed, power: int, size: int) -> None:
         self.packed, self.power, self.size = packed, power, size
         self.apply = packed.apply
+
+
+def checksums(*arrays: NDArray[Any]) -> list[int]:
+    """A number for each array, which an edit changes."""
+    return [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
 
 
 def with_data(matrix: Any, data: NDArray[Any]) -> Any:

@@ -1,5 +1,6 @@
 """What the solvers ask of the caller's `A`: to go onto a device, and to judge the answer."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
@@ -23,6 +24,8 @@ class System(ABC):
     """A square linear map as the host sees it. Vectors are the rows of (k, n) arrays."""
 
     has_entries = True
+    largest_entry = math.inf
+    """A bound on the real and imaginary parts of the entries."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         if len(shape) != 2 or shape[0] != shape[1]:
@@ -77,12 +80,23 @@ class System(ABC):
             self._placed[backend, dtype] = self._place(backend, dtype)
         return self._placed[backend, dtype]
 
+    def unplaced(self) -> "System":
+        """A copy that keeps alive nothing which this one puts on a device."""
+        other = copy.copy(self)
+        other._placed = {}
+        return other
+
     def residual(self, b: NDArray[Any], x: NDArray[Any]) -> NDArray[Any]:
         """`b − A x` in double precision."""
         double = double_of(x.dtype)
         product = self.product(x.astype(double, copy=False)).astype(double, copy=False)
         np.subtract(b, product, out=product)
         return product
+
+    def row_weights(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """What brings each row of `|A|` to a sum of 1, or 0 for an empty row."""
+        sizes = self.magnitudes(np.ones(len(self.rows), dtype))
+        return np.asarray(np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0))
 
     def is_judged_on(self, backend: Backend) -> bool:
         """Whether `residual` also takes that back end's `Vectors`, and keeps them on the device."""

@@ -26,7 +26,7 @@ class SpreadSystem(System):
         super().__init__("A", (n, n), split.block.dtype)
         self.ranks, self.rows, self.split, self.routes = ranks, rows, split, routes
         size = ranks.each(max(largest(split.block.data), largest(split.coupling.data))).max()
-        self.block = _Block(split.block, size)
+        self.block, self.largest_entry = _Block(split.block, size), size
         self._spanning: dict[Backend, SpanningBackend] = {}
 
     @property
@@ -103,7 +103,7 @@ class _Block(SparseSystem):
 
     def __init__(self, matrix: HostMatrix, largest: float) -> None:
         super().__init__("this rank's block of A", matrix)
-        self._largest = largest
+        self.largest_entry = largest
 
 
 class SpreadSurvey(Survey):

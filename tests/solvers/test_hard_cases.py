@@ -29,7 +29,9 @@ def penalised(penalty, dtype=np.float64):
 
 @pytest.mark.parametrize("penalty", [1e10, 1e30])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("options", [{}, {"method": "gmres"}, {"preconditioner": "jacobi"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "gmres"}, {"preconditioner": "jacobi"}, {"rtol": 5e-6}]
+)
 def test_a_penalty_does_not_hide_the_other_rows(penalty, dtype, options):
     A, b = penalised(penalty, dtype)
     B, seen = np.column_stack([b, 0 * b]), []

@@ -99,3 +99,42 @@ def test_complex_values_may_give_way_to_real_ones(preconditioner, keep):
         x = solver.solve(b).x
         assert x.dtype == b.dtype
         assert relative_residual(S, x, b) <= 1e-8
+
+
+def test_scipy_sorting_the_callers_indices_scrambles_no_values():
+    K = S @ STIFFER
+    assert not K.has_sorted_indices
+    solver = sk.Solver(K)
+    solver.update(3 * K.data)
+    solver.update(2 * K.data)
+    K.sum_duplicates()
+    assert relative_residual(2 * K, solver.solve(B).x, B) <= 1e-8
+    with pytest.raises(ValueError, match="order of these values"):
+        solver.update(4 * K.data)
+    solver.update(K)
+    solver.update(4 * K.data)
+    assert relative_residual(4 * K, solver.solve(B).x, B) <= 1e-8
+
+
+@pytest.mark.parametrize("format", ["dia", "lil", "dok"])
+def test_an_edit_to_a_matrix_that_was_converted_is_noticed(format):
+    K = S.asformat(format)
+    solver = sk.Solver(K)
+    solver.solve(B)
+    K.setdiag(5.0)
+    with pytest.raises(ValueError, match=r"call update\(A\)"):
+        solver.solve(B)
+    for values in S.data, S.todia().data:
+        with pytest.raises(ValueError, match="pass the new matrix"):
+            solver.update(values)
+    solver.update(K)
+    assert relative_residual(K, solver.solve(B).x, B) <= 1e-8
+
+
+def test_a_failure_after_an_edit_says_to_update():
+    K = S.copy()
+    solver = sk.Solver(K)
+    solver.solve(B)
+    K.data *= -3
+    with pytest.raises(sk.ConvergenceError, match=r"call update\(A\)"):
+        solver.solve(B)

@@ -176,3 +176,64 @@ def test_no_nearly_consistent_singular_system_passes_for_the_precision_limit(met
 def test_a_consistent_singular_system_can_end_at_the_precision_limit():
     A, b = neumann(400).astype(np.float32), np.linspace(-1, 1, 400, dtype=np.float32)
     assert sk.solve(A, b, method="cg").status == "precision_limit"
+
+
+SINGULAR = np.arange(1.0, 10).reshape(3, 3)
+
+
+@pytest.mark.parametrize("wrap", [sp.csr_array, np.asarray, sl.aslinearoperator])
+@pytest.mark.parametrize("rtol", [None, 1e-10])
+@pytest.mark.parametrize("guess", [None, "far along the null vector"])
+def test_a_residual_that_rounds_to_zero_by_luck_is_not_believed(wrap, rtol, guess):
+    b, x0 = np.array([1.0, 0, 0]), None
+    if guess:
+        far = (np.array([1, -2, 1]) * (2.0**52 + k) for k in range(1, 99))
+        x0 = next(x for x in far if wrap(SINGULAR) @ x @ [1, -2, 1] != 0)
+        b = wrap(SINGULAR) @ x0
+    result = sk.solve(wrap(SINGULAR), b, x0=x0, rtol=rtol, check=False)
+    assert result.status in ("stagnated", "breakdown")
+    assert result.residual > 0.01
+    assert not result
+
+
+@every_method
+def test_scipys_signatures_believe_no_luck_either(method):
+    A = sp.csr_array(np.add.outer([1.0, 2, 3], [0, 1, 2]))
+    far = (np.array([1, -2, 1]) * (2.0**52 + k) for k in range(1, 99))
+    x0 = next(x for x in far if A @ x @ [1, -2, 1] != 0)
+    assert getattr(sk.solvers, method)(A, A @ x0, x0)[1] != 0
+
+
+def test_no_small_inconsistent_system_of_integers_passes(rng):
+    for n in [2, 3, 4, 5] * 150:
+        A, b = rng.integers(-3, 4, (n, n - 1)) @ rng.integers(-3, 4, (n - 1, n)), rng.random(n)
+        b = np.round(6 * b - 3)
+        if np.linalg.matrix_rank(np.c_[A, b]) > np.linalg.matrix_rank(A):
+            result = sk.solve(sp.csr_array(A.astype(float)), b, check=False)
+            assert result.status not in ("converged", "precision_limit"), (A, b)
+
+
+def test_a_huge_answer_that_is_exact_stands():
+    result = sk.solve(sp.csr_array([[1.0, -1e17], [0, 1]]), [0.0, 1])
+    assert result
+    assert result.x.tolist() == [1e17, 1]
+
+
+def test_huge_rows_do_not_pass_for_a_singular_matrix(rng):
+    scales, A = np.where(np.arange(400) % 7, 1, 1e13), laplacian(20, 20)
+    b = rng.random(400) * (scales == 1)
+    result = sk.solve(sp.diags_array(scales) @ A, b)
+    assert result.status == "precision_limit"
+    assert_allclose(result.x, sl.spsolve(A, b), rtol=1e-8)
+
+
+def test_a_result_is_true_only_if_every_column_converged():
+    B = np.column_stack([np.zeros(100), np.ones(100)])
+    assert sk.solve(laplacian(100), B)
+    assert not sk.solve(laplacian(100), B, method="cg", maxiter=1, check=False)
+    assert not sk.solvers.power_iteration(laplacian(100), maxiter=1, check=False)
+
+
+def test_a_class_is_not_taken_for_a_preconditioner():
+    with pytest.raises(TypeError, match=r"such as Jacobi\(A\)"):
+        sk.solve(laplacian(5), np.ones(5), preconditioner=sk.solvers.Jacobi)
