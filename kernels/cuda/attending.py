@@ -21,7 +21,7 @@ from sparsekit.kernels.interface import Attention
 from sparsekit.kernels.masks import FULL, TiledMask
 
 _LEAST_BLOCK, _MOST_BLOCK = 16, 128
-_MOST_ORDERS = 32
+_MOST_ORDER_BYTES = 64 << 20
 
 
 class Schedule:
@@ -49,25 +49,37 @@ class Schedule:
         Long rows go first, so that none is left to run alone at the end. Rows within a factor of
         two of each other go head by head, which keeps a head's operands in the cache.
         """
-        shape = batch, heads
+        shape, is_gpu = (batch, heads), self._device.type == "cuda"
+        is_recording = is_gpu and torch.cuda.is_current_stream_capturing()
         if (order := self._orders.get(shape, self._recorded_orders.get(shape))) is None:
-            self._make_room()
-            common = math.lcm(heads, self.mask.planes)
-            work = self.mask.kept_per_row.repeat(common // self.mask.planes, 0)
-            work = np.tile(work.reshape(heads, common // heads, -1).sum(1), (batch, 1))
-            sequences = np.arange(batch * heads).repeat(work.shape[1])
-            classes = np.log2(work.max() / np.maximum(work, 1)).astype(int)
-            order = self._upload(np.lexsort((-work.ravel(), sequences, classes.ravel())))
-            self._orders[shape] = order
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if is_recording:
+                raise RuntimeError(
+                    "attention cannot be recorded in a CUDA graph before it has run with this mask "
+                    "and these shapes; make the same call once, just before recording"
+                )
+            order = self._upload(self._sorted_rows(batch, heads))
+            self._keep(shape, order)
+        if is_recording:
             self._recorded_orders[shape] = order  # For good, since a graph will point at it.
+        elif is_gpu:  # It may be dropped while this stream has still to read it.
+            order.record_stream(torch.cuda.current_stream(self._device))
         return order
 
-    def _make_room(self) -> None:
-        if len(self._orders) >= _MOST_ORDERS:
-            if self._device.type == "cuda":  # Any stream may still have to read them.
-                torch.cuda.synchronize(self._device)
-            self._orders.clear()
+    def _sorted_rows(self, batch: int, heads: int) -> NDArray[Any]:
+        common = math.lcm(heads, self.mask.planes)
+        work = self.mask.kept_per_row.repeat(common // self.mask.planes, 0)
+        work = np.tile(work.reshape(heads, common // heads, -1).sum(1), (batch, 1))
+        sequences = np.arange(batch * heads).repeat(work.shape[1])
+        classes = np.log2(work.max() / np.maximum(work, 1)).astype(int)
+        return np.asarray(np.lexsort((-work.ravel(), sequences, classes.ravel())))
+
+    def _keep(self, shape: tuple[int, int], order: Tensor) -> None:
+        """Keep a new order, and as many of the latest as fit. Other threads see a whole table."""
+        earlier = list(self._orders.copy().items())
+        excess = order.nbytes + sum(each.nbytes for _, each in earlier) - _MOST_ORDER_BYTES
+        while earlier and excess > 0:
+            excess -= earlier.pop(0)[1].nbytes
+        self._orders = dict(earlier) | {shape: order}
 
     def _upload(self, table: NDArray[Any]) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(table, np.int32)).to(self._device)

@@ -11,13 +11,15 @@ Layout
     `MASKED` says whether there are any partial ones.
 Precision
     Scores, statistics and sums are float32. Probabilities and their gradients are rounded to the
-    operands' type for the tensor cores. Exponentials are to base 2, which the hardware has.
+    operands' type for the tensor cores. Exponentials are to base 2, which the hardware has. Backward's
+    probabilities have a relative error of about 2e-7 `|lse|`, and are NaN where that is large.
 """
 
 import triton
 import triton.language as tl
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LARGEST_SHIFT = tl.constexpr(2.0**21)
 _SIZES = ["length", "height", "heads", "group", "heads_per_plane"]
 
 
@@ -125,6 +127,8 @@ def query_gradients(
     column = tl.load(columns + first // (BLOCK // STEP))
     at, inside = _tokens(item * heads + head, length, own, OWN)
     shift = tl.load(lse + at, inside, 0.0) * _LOG2_E
+    # So large a shift has rounded the weights away, and NaN beats gradients that look right.
+    shift = tl.where(tl.abs(shift) > _LARGEST_SHIFT, float("nan"), shift)
     # A plain load goes on while the copy engine is waited for.
     pointers, exist = _features(out, at, inside, tl.constexpr(grads.block_shape[3]), VALUE_DIM)
     result = tl.load(pointers, exist, 0.0)

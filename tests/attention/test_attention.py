@@ -90,6 +90,18 @@ def test_inputs_with_any_strides(device):
     assert_attends(device, mask, [torch.cat([q, q], 3)[..., 32:], shared, spaced, *grads])
 
 
+@pytest.mark.parametrize("size", [30, 3000, 30_000])
+def test_gradients_at_huge_scores_are_right_or_nan(device, size):
+    mask = BlockMask.causal(40)
+    q, k, *rest = operands(device, mask.shape)
+    tensors = [size * q, size * k, *rest]
+    found, wanted = computed(device, mask, tensors)[4], expected(mask.to_dense(), tensors)[4]
+    if device == "cuda" and size > 1000:
+        assert found[0, 0, 0].isnan().all()
+    else:
+        assert (found - wanted).norm() <= 1e-3 * wanted.norm()
+
+
 @pytest.mark.parametrize("scale", [0.5, 0.0, -0.25])
 def test_scales(device, scale):
     mask = BlockMask.causal(260)

@@ -145,23 +145,32 @@ def test_host_tensors_go_there_and_back():
     assert_attends("cuda", mask, operands("cpu", mask.shape))
 
 
-def test_orders_for_ever_new_batch_sizes_do_not_pile_up():
+def test_orders_for_ever_new_batch_sizes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(attending, "_MOST_ORDER_BYTES", 1200)
     mask = from_elements(np.ones((1, 16, 16), bool), 16)
     schedule = attending.Schedule(mask, torch.device(home("cuda")))
     for batch in range(1, 100):
         assert schedule.order(batch, 1).tolist() == list(range(batch))
-    assert len(schedule._orders) <= attending._MOST_ORDERS
+    assert list(schedule._orders) == [(97, 1), (98, 1), (99, 1)]
 
 
 @needs_gpu
-def test_a_call_can_be_recorded_in_a_graph():
+def test_a_call_can_be_recorded_in_a_graph(monkeypatch):
     mask, graph = BlockMask.causal(200), torch.cuda.CUDAGraph()
     q, k, v, other, _ = operands("cuda", mask.shape)
     wanted = block_sparse_attention(other, k, v, mask)
+
+    def attend_in_batches(sizes):
+        for batch in sizes:
+            block_sparse_attention(*(x.expand(batch, -1, -1, -1) for x in (q, k, v)), mask)
+
+    attend_in_batches(range(2, 64))
     with torch.cuda.graph(graph):
         out = block_sparse_attention(q, k, v, mask)
-    for batch in range(2, 2 * attending._MOST_ORDERS):  # The graph's own order must outlast these.
-        block_sparse_attention(*(x.expand(batch, -1, -1, -1) for x in (q, k, v)), mask)
+        with pytest.raises(RuntimeError, match="just before recording"):
+            attend_in_batches([64])
+    monkeypatch.setattr(attending, "_MOST_ORDER_BYTES", 0)
+    attend_in_batches(range(64, 99))  # The graph's own order must outlast these.
     q.copy_(other)
     graph.replay()
     assert torch.equal(out, wanted)
