@@ -107,10 +107,13 @@ def refuse_transforms(name: str, value: Any) -> None:
 def check_dense(name: str, tensor: Any) -> None:
     """Refuse a sparse tensor, and one whose derivative is taken in a way that is not supported."""
     torch = sys.modules["torch"]
-    if _has_tangent(tensor):
+    bare, functorch = tensor, torch._C._functorch
+    while not torch.compiler.is_compiling() and _is_transformed(bare):
+        if functorch.is_gradtrackingtensor(bare):
+            refuse_transforms(name, bare)
+        bare = functorch.get_unwrapped(bare)
+    if _has_tangent(bare):
         raise NotImplementedError(f"{name} has a forward-mode derivative; use backward() instead")
-    if not torch.compiler.is_compiling() and torch._C._functorch.is_gradtrackingtensor(tensor):
-        refuse_transforms(name, tensor)
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse; expected a dense tensor. Use {name}.to_dense()")
 

@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+import sys
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -298,7 +299,10 @@ def needs_torch(operand: Any, out: Any) -> bool:
     """Whether a product needs the custom operators, for gradients, batches or tracing."""
     if not is_tensor(operand):
         return False
-    return operand.ndim > 2 or is_tracked(operand) or (out is not None and is_tracked(out))
+    if operand.ndim > 2 or is_tracked(operand) or (out is not None and is_tracked(out)):
+        return True
+    # Under `torch.func`, even the tensors that a product makes for itself have no data.
+    return bool(sys.modules["torch"]._C._are_functorch_transforms_active())
 
 
 def _device_product(

@@ -22,7 +22,7 @@ _inspections = WeakIdKeyDictionary()
 class _Inspection(NamedTuple):
     """What is kept for each tensor in use. The first two are there so that an edit is noticed."""
 
-    shapes: tuple[torch.Size, ...]
+    form: tuple[Any, ...]
     indices: list[Tensor]
     pattern: Operator
     is_canonical: bool
@@ -105,19 +105,21 @@ def _inspect(tensor: Tensor, format: str, indices: list[Tensor], values: Tensor)
     copies = [table.clone(memory_format=torch.contiguous_format) for table in indices]
     pattern = _packed(outline, tensor.device, layout=own_layout(outline.matrix))
     is_canonical = format == "coo" or _is_canonical(*own)
-    inspection = _Inspection(_shapes(tensor, indices, values), copies, pattern, is_canonical)
+    inspection = _Inspection(_form(tensor, indices, values), copies, pattern, is_canonical)
     _inspections[tensor] = inspection
     return inspection
 
 
 def _last_inspection(tensor: Tensor, indices: list[Tensor], values: Tensor) -> _Inspection | None:
-    """The tensor's latest, if nothing has changed shape since. The indices may have been edited."""
+    """The tensor's latest, if it has kept its form since. The indices may have been edited."""
     last: _Inspection | None = _inspections.get(tensor)
-    return last if last is not None and last.shapes == _shapes(tensor, indices, values) else None
+    return last if last is not None and last.form == _form(tensor, indices, values) else None
 
 
-def _shapes(tensor: Tensor, indices: list[Tensor], values: Tensor) -> tuple[torch.Size, ...]:
-    return tensor.shape, indices[0].shape, indices[1].shape, values.shape
+def _form(tensor: Tensor, indices: list[Tensor], values: Tensor) -> tuple[Any, ...]:
+    """All but the indices that assigning to a tensor's `data` can change, as `Module.to` does."""
+    shapes = tensor.shape, indices[0].shape, indices[1].shape, values.shape
+    return shapes, tensor.device, tensor.layout
 
 
 def _is_canonical(indices: Tensor, indptr: Tensor) -> bool:
@@ -139,7 +141,7 @@ def product(tensor: Tensor, name: str, operand: Any, alpha: Any, beta: Any, out:
     """`spmv` or `spmm`."""
     format, indices, values = _unpack(tensor)
     last = _last_inspection(tensor, indices, values)
-    if last is not None and last.is_canonical and out is None:
+    if last is not None and last.is_canonical and out is None and _can_drop_a_product(tensor):
         # Indices seldom change, so the product is queued before the answer comes, and the device
         # has work meanwhile. It reads the old pattern, and is dropped if that was the wrong one.
         is_unchanged = last.start_check(indices)
@@ -151,6 +153,11 @@ def product(tensor: Tensor, name: str, operand: Any, alpha: Any, beta: Any, out:
     inspection = _inspect(tensor, format, indices, values)
     _check_gradients_fit(inspection.is_canonical, values)
     return inspection.pattern.with_values(values)._product(name, operand, alpha, beta, out)
+
+
+def _can_drop_a_product(tensor: Tensor) -> bool:
+    """A CPU would gain nothing, and checkpointing counts the tensors that a product saves."""
+    return not (tensor.is_cpu or torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
 def _product_of_unlike(

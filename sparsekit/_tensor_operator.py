@@ -127,8 +127,10 @@ class TensorOperator(Operator):
     def _multiply(self, name: str, operand: Tensor) -> Tensor:
         n, values = self.shape[1], self._tensor
         check_dense(name, operand)
-        if values is not None and self._is_plain_product(values, operand):
-            return self._plain_product(values, operand)
+        if values is not None:
+            check_dense("A.values", values)
+            if self._is_plain_product(values, operand):
+                return self._plain_product(values, operand)
         dense = operand[:, None] if operand.ndim == 1 else operand
         if dense.ndim < 2 or dense.shape[-2] != n:
             raise ValueError(

@@ -12,6 +12,7 @@ import torch
 from scipy.sparse.linalg import aslinearoperator
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparsekit as sk
 from sparsekit import _custom_ops, nn, screening
@@ -254,6 +255,35 @@ def test_an_edit_to_a_tensors_pointers_is_noticed(device):
 
 
 @every_torch_device
+def test_checkpointing_survives_an_edit_to_the_indices(device):
+    T = torch.tensor([[1.0, 2], [3, 0]], device=device).to_sparse_csr().requires_grad_()
+    for column in 0, 1:
+        with torch.no_grad():
+            T.col_indices()[-1] = column
+        x = torch.ones(2, device=device, requires_grad=True)
+        checkpoint(lambda x: sk.spmv(T, x).square().sum(), x, use_reentrant=False).backward()
+        dense = T.detach().to_dense()
+        assert_close(x.grad, 2 * dense.T @ dense.sum(1))
+        T.grad = None
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_sparse_parameter_follows_its_module_to_the_gpu_and_back():
+    module = torch.nn.ParameterList([torch.tensor([[1.0, 2], [3, 0]]).to_sparse()])
+    for device in "cpu", "cuda", "cuda", "cpu":
+        y = sk.spmv(module.to(device)[0], torch.ones(2, device=device))
+        assert (y.device.type, y.tolist()) == (device, [3, 3])
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_gpu_graph_refuses_a_sparse_tensor_by_name():
+    T, x = torch.eye(2, device="cuda").to_sparse_csr(), torch.ones(2, device="cuda")
+    sk.spmv(T, x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="operator"):
+        sk.spmv(T, x + 1)
+
+
+@every_torch_device
 def test_a_solve_with_a_sparse_leaf(device):
     A = torch.tensor([[2.0, 0.0], [1.0, 4.0]], device=device).to_sparse_csr().requires_grad_()
     b = torch.tensor([2.0, 9.0], device=device, requires_grad=True)
@@ -412,6 +442,14 @@ def test_a_failed_adjoint_solve_is_never_silent():
         sk.solve(A, b, check=False, **options).x.sum().backward()
 
 
+def with_a_late_tangent(op):
+    values, forward = torch.ones(2), torch.autograd.forward_ad
+    held = op.with_values(values)
+    with forward.dual_level():
+        values.copy_(forward.make_dual(torch.ones(2), torch.ones(2)))
+        held @ torch.ones(2)
+
+
 def with_tangent(op):
     with torch.autograd.forward_ad.dual_level():
         return op @ torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2))
@@ -450,6 +488,7 @@ def tracking(op):
         (lambda op: sk.operator(torch.eye(2)), TypeError, "to_sparse_csr"),
         (with_a_stale_solver, ValueError, r"update\(A\)"),
         (with_tangent, NotImplementedError, "forward-mode"),
+        (with_a_late_tangent, NotImplementedError, "forward-mode"),
         (lambda op: with_tangent(tracking(op)), NotImplementedError, "forward-mode"),
     ],
 )
@@ -481,9 +520,19 @@ def test_torchs_transforms_work_or_are_refused_by_name(use, has_vmap):
     mapped = torch.vmap(lambda x: use(op, x))
     if has_vmap:
         assert torch.equal(mapped(x), x)
+        with pytest.raises(NotImplementedError, match=r"torch\.func"):
+            torch.func.grad(lambda x: mapped(x).sum())(x)
+        with pytest.raises(NotImplementedError, match=r"torch\.func"):
+            torch.func.jvp(mapped, (x,), (x,))
     else:
         with pytest.raises(NotImplementedError, match=r"torch\.func"):
             mapped(x)
+
+
+@every_torch_device
+def test_a_constant_product_works_inside_a_transform(device):
+    op, x = sk.from_dense(2 * np.eye(2, dtype=np.float32)).to(device), torch.ones(2, device=device)
+    assert torch.func.grad(lambda w: w @ (op @ x))(x).tolist() == [2, 2]
 
 
 @every_torch_device

@@ -54,6 +54,11 @@ def compare(
     tables: Sequence[Tensor], copies: Sequence[Tensor], device: torch.device
 ) -> Callable[[], bool]:
     """`Backend.compare` for contiguous tables."""
+    if not INTERPRETED and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a product with a sparse tensor checks its indices on the host, so it cannot be "
+            "recorded in a CUDA graph; make op = sparsekit.operator(T) beforehand, and use that"
+        )
     answers: dict[torch.device, _Answer] = vars(_this_thread).setdefault("answers", {})
     if (answer := answers.get(device)) is None:
         answer = answers[device] = _Answer()
