@@ -20,10 +20,7 @@ def host_matrix(A: Any) -> Any:
             raise ValueError(f"A is on {A.device}; expected the CPU. Use sparsekit.operator(A)")
         return from_tensor(A)
     if not scipy.sparse.issparse(A):
-        remedy = "A.to_scipy()" if hasattr(A, "to_scipy") else "from_dense"
-        raise TypeError(
-            f"A is a {type(A).__name__}; expected a sparse matrix. Convert it with {remedy}"
-        )
+        raise TypeError(f"A is a {type(A).__name__}; expected a sparse matrix. {_remedy(A)}")
     if A.ndim != 2:
         raise ValueError(f"A has shape {A.shape}; expected a 2-D matrix")
     return A if A.format in ("csr", "csc", "coo", "bsr") else A.tocsr()
@@ -50,3 +47,14 @@ def value_type(asked: Any, own: np.dtype[Any]) -> np.dtype[Any] | None:
     if not np.can_cast(own, dtype, "same_kind"):
         raise TypeError(f"dtype is {dtype}, which cannot represent the matrix's {own} values")
     return dtype
+
+
+def _remedy(A: Any) -> str:
+    """What to do with an `A` that is no sparse matrix."""
+    if hasattr(A, "to_scipy"):
+        return "Convert it with A.to_scipy()"
+    if hasattr(A, "row_blocks"):
+        return "Multiply it on disk with A @ x, or read it into memory with sparsekit.load"
+    if hasattr(A, "__matmul__") and not hasattr(A, "__array__"):
+        return "Multiply it with A @ x, or pass the matrix that it was made from"
+    return "Convert it with from_dense"

@@ -112,8 +112,17 @@ class Container(ABC):
     def candidates(self) -> list[str]:
         """The names that a caller who gives none may mean: right-hand sides do not compete."""
         contents = self.contents()
-        matrices = [name for name, sparse in contents.items() if sparse or name == ROOT]
+        matrices = [name for name, sparse in contents.items() if sparse]
+        if ROOT in contents and not contents[ROOT]:
+            shape = self.describe(ROOT).shape
+            are_vectors = len(shape) == 1 or shape[1] == 1 or shape[1] < shape[0]
+            if not (matrices and are_vectors):
+                return [ROOT, *matrices]
         return matrices or list(contents)
+
+    def holds_only(self, name: str) -> bool:
+        """Whether the file is known to have nothing besides `name`, not even a comment."""
+        return False
 
     def label_of(self, name: str) -> str:
         return self.label if name == ROOT else f"{self.label}, {name!r}"

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -26,7 +27,10 @@ _BY_SUFFIX |= {".npz": "npz", ".npy": "npy"}
 _BY_SUFFIX |= dict.fromkeys((".txt", ".dat", ".csv", ".tsv"), "text")
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".bsp")
 # Binsparse under one of these names would mislead the program that the name is meant for.
-_FOREIGN_SUFFIXES = (".mat", ".biom", ".loom", ".zarr", ".xlsx", ".json", ".parquet", ".pkl")
+_FOREIGN_SUFFIXES = {".mat", ".biom", ".loom", ".zarr", ".xlsx", ".xls", ".json", ".parquet"}
+_FOREIGN_SUFFIXES |= {".pkl", ".pickle", ".pt", ".pth", ".safetensors", ".rds", ".petsc"}
+# Harwell-Boeing and Rutherford-Boeing files are also named for their field, symmetry and assembly.
+_FOREIGN_SUFFIXES |= {".hb", ".rb", *map("".join, product(".", "rcipq", "suhzr", "ae"))}
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class Destination:
     @property
     def text_suffix(self) -> str:
         return _suffix(self.path)
+
+    def is_in(self, source: Path) -> bool:
+        """Whether the matrix is to be written to the file `source`, under any of its names."""
+        return self.path.exists() and self.path.samefile(source.expanduser())
+
+    def replaces_whole_file(self) -> bool:
+        """Whether nothing of the existing file would stay. Only HDF5 can be added to."""
+        return not (self.is_hdf5 and is_hdf5(self.path))
 
     def keeps_earlier_file(self) -> bool:
         """Whether the matrix joins an existing HDF5 file. Raises if one would be lost unasked."""

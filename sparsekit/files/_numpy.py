@@ -40,6 +40,9 @@ class NpyFile(SingleMatrix):
         with self._path.open("rb") as file:
             return _dense_info("npy", *_read_header(file, self._path.stat().st_size))
 
+    def holds_only(self, name: str) -> bool:
+        return True
+
     def read(self, name: str) -> Array:
         dtype = self.describe(name).dtype
         with self._path.open("rb") as file:
@@ -80,6 +83,10 @@ class NpzFile(Container):
 
     def holds(self, name: str) -> bool:
         return super().holds(name) or name in self._pickles()
+
+    def holds_only(self, name: str) -> bool:
+        parts = {f"{member}.npy" for member in _SPARSE_MEMBERS}
+        return name == ROOT and parts.issuperset(self._archive.namelist())
 
     def candidates(self) -> list[str]:
         # np.savez(path, A=A, b=b) pickles a sparse A, and b must not be returned in its place.

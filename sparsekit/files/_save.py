@@ -12,6 +12,10 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit._convert import from_scipy
+from sparsekit._dense import as_array
+from sparsekit._extras import is_tensor
+from sparsekit._operator import Operator
+from sparsekit._torch import from_tensor
 from sparsekit._validation import check_structure
 from sparsekit.files._assemble import Array, value_dtype
 from sparsekit.files._atomic import replacing
@@ -43,9 +47,9 @@ def save(
     Parameters
     ----------
     path : path
-    A : sparse matrix or array_like
-        Any SciPy sparse matrix, or a dense array of one or two dimensions. In HDF5, entries are
-        sorted and duplicates are summed; `A` itself is never changed.
+    A : sparse matrix, Operator, tensor or array_like
+        Any sparse matrix, or a dense array of one or two dimensions, on any device. In HDF5,
+        entries are sorted and duplicates are summed; `A` itself is never changed.
     name : str, optional
         The place in an HDF5 file. By default the root, or ``"X"`` for AnnData.
     format : {"binsparse", "anndata", "matrix-market", "npz", "npy", "text"}, optional
@@ -89,6 +93,7 @@ def save(
 
 
 def write(destination: Destination, A: Any) -> None:
+    A = on_host("A", A)
     if scipy.sparse.issparse(A):
         _write_sparse(destination, as_sparse("A", A))
     else:
@@ -110,6 +115,17 @@ def storable_dtype(argument: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
             "of at most double precision"
         )
     return value_dtype(dtype)
+
+
+def on_host(argument: str, given: Any) -> Any:
+    """The present values of a tensor or an Operator, in SciPy or NumPy. Anything else as it is."""
+    if isinstance(given, Operator):
+        return given.to_scipy()
+    if not is_tensor(given):
+        return given
+    if str(given.layout).startswith("torch.sparse"):
+        return from_tensor(given)
+    return as_array(argument, given.detach().cpu())
 
 
 def as_sparse(argument: str, matrix: Any) -> Any:

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from sparsekit._dense import as_array, like
 from sparsekit._memory import require_memory
 from sparsekit.files._assemble import Array
 from sparsekit.files._container import Container, ReadOptions
@@ -78,26 +78,26 @@ class StreamedMatrix:
         """The transpose, on the same file."""
         return StreamedMatrix(self._file, "csc" if self.format == "csr" else "csr")
 
-    def __matmul__(self, x: ArrayLike) -> Array:
-        """The product with a dense vector or matrix, in one pass over the file."""
-        x = np.asarray(x)
-        if x.dtype.kind not in "biufc":
-            raise TypeError(f"x has type {x.dtype}; expected a dense array of numbers")
-        if x.ndim not in (1, 2) or len(x) != self.shape[1]:
+    def __matmul__(self, x: Any) -> Any:
+        """The product with a dense array or CPU tensor, in one pass over the file."""
+        dense = as_array("x", x)
+        if dense.ndim not in (1, 2) or len(dense) != self.shape[1]:
             raise ValueError(
-                f"x has shape {x.shape}; expected {self.shape[1]} rows for a matrix of shape "
+                f"x has shape {dense.shape}; expected {self.shape[1]} rows for a matrix of shape "
                 f"{self.shape}"
             )
-        return multiply(self._file.lines, x, transposed=self.format == "csc")
+        return like(x, multiply(self._file.lines, dense, transposed=self.format == "csc"))
 
     matvec = matmat = __matmul__
 
-    def __rmatmul__(self, x: ArrayLike) -> Array:
-        return (self.T @ np.asarray(x).T).T
+    def __rmatmul__(self, x: Any) -> Any:
+        return like(x, (self.T @ as_array("x", x).T).T)
 
-    def rmatvec(self, x: ArrayLike) -> Array:
+    def rmatvec(self, x: Any) -> Any:
         """The product of the conjugate transpose with `x`."""
-        return (self.T @ np.conj(x)).conj() if self.dtype.kind == "c" else self.T @ x
+        if self.dtype.kind != "c":
+            return self.T @ x
+        return like(x, (self.T @ as_array("x", x).conj()).conj())
 
     rmatmat = rmatvec
 

@@ -3,8 +3,8 @@
 import operator
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import scipy.sparse
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from sparsekit.files._assemble import Array
 from sparsekit.files._destination import Compression, Destination
-from sparsekit.files._save import as_dense, as_sparse, canonical, storable_dtype
+from sparsekit.files._save import as_dense, as_sparse, canonical, on_host, storable_dtype
 
 if TYPE_CHECKING:
     from sparsekit.files._hdf5.writer import LineSink
@@ -53,7 +53,7 @@ class RowWriter:
 
         Parameters
         ----------
-        rows : sparse matrix or array_like
+        rows : sparse matrix, Operator, tensor or array_like
             A matrix of `n_cols` columns, or one row as a vector.
 
         Raises
@@ -63,6 +63,7 @@ class RowWriter:
         """
         if self._closed:
             raise ValueError("the writer is closed; append inside its 'with' block")
+        rows = on_host("rows", rows)
         if scipy.sparse.issparse(rows):
             rows = as_sparse("rows", rows.reshape(1, -1) if rows.ndim == 1 else rows)
         else:
@@ -74,7 +75,25 @@ class RowWriter:
         self._sink.append(rows)
 
 
-@contextmanager
+class _Unopened:
+    """What `writer` returns: a context manager that explains itself if taken for a `RowWriter`."""
+
+    def __init__(self, context: AbstractContextManager[RowWriter]) -> None:
+        self._context = context
+
+    def __enter__(self) -> RowWriter:
+        return self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"there is no {name!r} on what writer returns; use it as "
+            "'with sparsekit.writer(...) as w:', which publishes the file when the block ends"
+        )
+
+
 def writer(
     path: str | os.PathLike[str],
     n_cols: int,
@@ -86,7 +105,7 @@ def writer(
     checksum: bool = False,
     metadata: Mapping[str, Any] | None = None,
     overwrite: bool = False,
-) -> Iterator[RowWriter]:
+) -> AbstractContextManager[RowWriter]:
     """Stream rows to a CSR matrix in an HDF5 file, which appears only if the block ends well.
 
     Parameters
@@ -99,9 +118,10 @@ def writer(
     name, format, compression, checksum, metadata, overwrite
         As for `save`.
 
-    Yields
-    ------
-    RowWriter
+    Returns
+    -------
+    context manager
+        For a ``with`` block, to which it gives a `RowWriter`.
 
     Raises
     ------
@@ -120,8 +140,6 @@ def writer(
     >>> sk.load(path).shape
     (12, 4)
     """
-    from sparsekit.files._hdf5.writer import write_lines
-
     if not 0 <= (n_cols := operator.index(n_cols)) < 2**63 - 1:
         raise ValueError(f"n_cols is {n_cols}; expected a number of columns")
     stored = storable_dtype("dtype", np.dtype(dtype))
@@ -139,8 +157,15 @@ def writer(
             f"the format is {destination.format}, which cannot grow; write .h5 or .h5ad, and then "
             "run 'sparsekit convert'"
         )
-    with write_lines(destination, "csr", n_cols, stored) as sink:
-        rows = RowWriter(sink, n_cols, stored)
+    return _Unopened(_writing(destination, n_cols, stored))
+
+
+@contextmanager
+def _writing(destination: Destination, n_cols: int, dtype: np.dtype[Any]) -> Iterator[RowWriter]:
+    from sparsekit.files._hdf5.writer import write_lines
+
+    with write_lines(destination, "csr", n_cols, dtype) as sink:
+        rows = RowWriter(sink, n_cols, dtype)
         try:
             yield rows
         finally:

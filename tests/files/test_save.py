@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse as sp
+import torch
 from binsparse.conversions.scipy import to_scipy
 
 import sparsekit as sk
@@ -279,3 +280,60 @@ def test_a_streamed_matrix_is_pointed_to_the_writer(tmp_path, path):
     sk.save(path, sp.eye_array(2, format="csr"))
     with sk.open(path) as F, pytest.raises(TypeError, match="row_blocks"):
         sk.save(tmp_path / "copy.h5", F)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1), (3, 2)])
+def test_vectors_without_a_name_do_not_hide_the_matrix(path, rng, shape):
+    matrix, vectors = sp.eye_array(3, format="csr"), rng.normal(size=shape)
+    sk.save(path, vectors)
+    sk.save(path, vectors + 1, "b")
+    assert sk.load(path).tolist() == vectors.tolist()
+    sk.save(path, matrix, "K")
+    assert_same(sk.load(path), matrix)
+    assert sk.load(path, "/").tolist() == vectors.tolist()
+
+
+def test_a_dense_matrix_without_a_name_is_not_passed_over(path):
+    sk.save(path, np.ones((3, 3)))
+    sk.save(path, sp.eye_array(3), "K")
+    with pytest.raises(ValueError, match="choose one by name: '/', 'K'"):
+        sk.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda D: D.to_sparse(),
+        lambda D: D.to_sparse_csr(),
+        lambda D: D.to_sparse_bsc((1, 3)),
+        lambda D: D.to_sparse().requires_grad_(),
+        lambda D: D.requires_grad_(),
+        lambda D: sk.from_dense(D).to("cpu"),
+        lambda D: sk.from_dense(D).to("neuron-emu"),
+        lambda D: sk.operator(D.to_sparse().requires_grad_()),
+        lambda D: sk.shard(sk.from_dense(D), ["cpu", "cpu"]),
+    ],
+)
+def test_tensors_and_operators_are_written(path, make):
+    rows = [[1.0, 0, 2], [0, 3, 0]]
+    given = make(torch.tensor(rows))
+    sk.save(path, given, "saved")
+    with sk.writer(path, 3, "float32", "appended") as w:
+        w.append(given)
+    for name in "saved", "appended":
+        loaded = sp.csr_array(sk.load(path, name))
+        assert (loaded.toarray().tolist(), loaded.dtype) == (rows, np.float32)
+
+
+def test_a_tensor_that_numpy_cannot_hold_names_the_remedy(path):
+    for given in torch.eye(2).bfloat16(), torch.eye(2).bfloat16().to_sparse():
+        with pytest.raises(TypeError, match=r"\.float\(\)"):
+            sk.save(path, given)
+
+
+@pytest.mark.parametrize("suffix", [".rb", ".hb", ".rua", ".RSA", ".pse", ".cha", ".rb.gz", ".pt"])
+def test_another_formats_suffix_is_refused(tmp_path, suffix):
+    with pytest.raises(ValueError, match="which sparsekit does not write"):
+        sk.save(tmp_path / f"K{suffix}", sp.eye_array(2))
+    assert not list(tmp_path.iterdir())

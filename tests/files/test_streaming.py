@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import scipy.sparse.linalg
+import torch
 
 import sparsekit as sk
 from sparsekit.files._hdf5.columns import Column
@@ -237,3 +238,26 @@ def test_chunks_in_any_order_in_the_file(path, rng, options):
     with sk.open(path, max_memory=0.01) as F:
         assert_same(F[3:190:4], matrix[3:190:4])
         np.testing.assert_allclose(F @ np.arange(90.0), matrix @ np.arange(90.0))
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("shape", [(4,), (4, 4)])
+def test_a_tensor_gives_a_tensor_and_is_never_cut_from_its_graph(path, rng, dtype, shape):
+    matrix = random_matrix(rng, (4, 4), dtype, density=0.5)
+    sk.save(path, matrix.tocsr())
+    D, x = torch.tensor(matrix.toarray()), torch.tensor(rng.normal(size=shape).astype(dtype))
+    with sk.open(path) as F:
+        for product, expected in (F.matvec, D @ x), (lambda x: x @ F, x @ D), (F.rmatvec, D.H @ x):
+            torch.testing.assert_close(product(x), expected)
+            with pytest.raises(ValueError, match=r"pass x\.detach\(\)"):
+                product(x.clone().requires_grad_())
+
+
+def test_what_needs_the_entries_names_the_way_to_them(path):
+    sk.save(path, sp.eye_array(2, format="csr"))
+    with sk.open(path) as F:
+        for use, other in (sk.spmv, np.ones(2)), (sk.shard, ["cpu", "cpu"]):
+            with pytest.raises(TypeError, match=r"A @ x.*sparsekit\.load"):
+                use(F, other)
+            with pytest.raises(TypeError, match="A @ x"):
+                use(scipy.sparse.linalg.aslinearoperator(F), other)

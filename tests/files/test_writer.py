@@ -96,3 +96,10 @@ def test_an_append_that_fails_half_way_publishes_nothing(path, monkeypatch):
     with pytest.raises(RuntimeError, match="failed part of the way"):
         swallow_an_interruption()
     assert not list(path.parent.iterdir())
+
+
+def test_a_writer_outside_a_with_block_says_so(tmp_path):
+    w = sk.writer(tmp_path / "A.h5", 2, float)
+    with pytest.raises(AttributeError, match=r"with sparsekit\.writer\(\.\.\.\) as w"):
+        w.append([1, 2])
+    assert not list(tmp_path.iterdir())
