@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sparsekit._formats import CSRMatrix
 from sparsekit._memory import require_memory
-from sparsekit.distributed._matrix import DistributedMatrix, gather
+from sparsekit.distributed._matrix import DistributedMatrix, check_matrix, gather
 from sparsekit.distributed._startup import init
 from sparsekit.files._assemble import as_indices, check_entry_count, index_dtype
 from sparsekit.files._container import Container, ReadOptions
@@ -102,14 +102,21 @@ def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> 
     >>> distributed.load_vector(path, distributed.load(path), "b")
     array([3., 4.])
     """
-    with init().together(), closing(open_container(path, ReadOptions())) as container:
-        return read_rhs(container, choose(container, name, dense_first=True), A.shape[0], A.rows)
+    with init().together():
+        check_matrix(A)
+        with closing(open_container(path, ReadOptions())) as container:
+            name = choose(container, name, dense_first=True)
+            return read_rhs(container, name, A.shape[0], A.rows)
 
 
 def save_vector(
-    path: str | os.PathLike[str], x: Any, name: str | None = None, **options: Any
+    path: str | os.PathLike[str],
+    A: DistributedMatrix,
+    x: Any,
+    name: str | None = None,
+    **options: Any,
 ) -> None:
-    """Write a vector of which each rank has its rows.
+    """Write a vector, or several columns, of which each rank has the rows that it has of `A`.
 
     Rank 0 gathers it and replaces the file all at once, so no failure leaves a part of it.
 
@@ -117,19 +124,29 @@ def save_vector(
     ----------
     path, name, **options
         As for `sparsekit.save`.
+    A : DistributedMatrix
+        It says which rows are this rank's.
     x : array_like or tensor
-        This rank's rows.
+        Those rows.
+
+    Raises
+    ------
+    ValueError
+        On every rank, if any passes another number of rows, such as the whole vector.
 
     Examples
     --------
-    >>> import tempfile, sparsekit as sk
+    >>> import tempfile, scipy.sparse, sparsekit as sk
     >>> from sparsekit import distributed
     >>> path = tempfile.mkdtemp() + "/x.h5"
-    >>> distributed.save_vector(path, [1.0, 2.0])
+    >>> A = distributed.DistributedMatrix(scipy.sparse.eye_array(2))
+    >>> distributed.save_vector(path, A, [1.0, 2.0])
     >>> sk.load(path)
     array([1., 2.])
     """
-    whole = gather(x)
+    with init().together():
+        check_matrix(A)
+    whole = gather(x, A)
     with init().together():
         if whole is not None:
             write(Destination.checked(path, name, **options), whole)

@@ -105,13 +105,15 @@ class DistributedMatrix:
         )
 
 
-def gather(x: Any) -> NDArray[Any] | None:
+def gather(x: Any, A: DistributedMatrix | None = None) -> NDArray[Any] | None:
     """Return the whole of a vector, or of several columns, on rank 0, and None on the others.
 
     Parameters
     ----------
     x : array_like or tensor
         This rank's rows.
+    A : DistributedMatrix, optional
+        The matrix that `x` goes with. Without it, parts of any lengths are joined.
 
     Returns
     -------
@@ -127,7 +129,7 @@ def gather(x: Any) -> NDArray[Any] | None:
     with ranks.together() as agree:
         backend = ranks.backend
         own = backend.to_host(backend.to_device(x)) if backend.is_native(x) else as_array("x", x)
-        check_rows("x", own, len(np.atleast_1d(own)))
+        check_rows("x", own, len(np.atleast_1d(own) if A is None else check_matrix(A)._system.rows))
         agree(the_type_of_x=own.dtype, the_shape_of_a_row_of_x=own.shape[1:])
     with ranks.in_step():
         lengths = ranks.each(len(own)).tolist()
@@ -136,6 +138,16 @@ def gather(x: Any) -> NDArray[Any] | None:
             return None
         others = ranks.exchange(own[:0], {}, dict(enumerate(lengths[1:], 1)))()
         return np.concatenate([own, others])
+
+
+def check_matrix(A: Any) -> DistributedMatrix:
+    """`A`, if it is spread over the ranks."""
+    if not isinstance(A, DistributedMatrix):
+        raise TypeError(
+            f"A is a {type(A).__name__}; expected a DistributedMatrix, made from this rank's rows "
+            "or by distributed.load"
+        )
+    return A
 
 
 def check_rows(name: str, dense: Any, rows: int) -> None:

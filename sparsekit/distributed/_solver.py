@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsekit._dense import refuse_gradients
 from sparsekit.distributed._engine import SpreadEngine
-from sparsekit.distributed._matrix import DistributedMatrix, check_rows
+from sparsekit.distributed._matrix import DistributedMatrix, check_matrix, check_rows
 from sparsekit.distributed._ranks import on_every_rank
 from sparsekit.distributed._startup import init
 from sparsekit.distributed._system import SpreadSurvey
@@ -21,6 +21,9 @@ _FOR_ONE_PROCESS: Final = "chebyshev", "direct"
 
 class Solver(FixedSolver):
     """A solver that is set up once, and then solves for any number of `b`.
+
+    It has no `update`. For new values, make a new `DistributedMatrix` and a new Solver, which can
+    take a preconditioner that was built from the earlier ``A.diagonal_block()``.
 
     Parameters
     ----------
@@ -45,11 +48,7 @@ class Solver(FixedSolver):
     ) -> None:
         self._ranks = ranks = init()
         with ranks.together() as agree:
-            if not isinstance(A, DistributedMatrix):
-                raise TypeError(
-                    f"A is a {type(A).__name__}; expected a DistributedMatrix, made from this "
-                    "rank's rows or by distributed.load"
-                )
+            check_matrix(A)
             if "device" in options:
                 raise TypeError("a solve on ranks takes no device; give it to distributed.init")
             if (method := options.get("method")) in _FOR_ONE_PROCESS:

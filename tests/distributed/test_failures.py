@@ -104,7 +104,7 @@ def solve_and_save(path, mishap):
             sk.solve(S, np.ones(90), method="cg", maxiter=1)
 
     result = distributed.solve(A, np.arange(90.0)[A.rows], callback=callback)
-    distributed.save_vector(path, result.x, overwrite=True)
+    distributed.save_vector(path, A, result.x, overwrite=True)
 
 
 @pytest.mark.parametrize(

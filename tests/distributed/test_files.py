@@ -18,13 +18,14 @@ from sparsekit import distributed
 from sparsekit.cli import main
 from sparsekit.files._hdf5.columns import Column
 from tests.distributed.jobs import ENVIRONMENT, PATIENCE
+from tests.distributed.on_ranks import spread
 from tests.helpers import assert_product, draw, laplacian, relative_residual, with_row_lengths
 
 
 def load_and_multiply(path, name=None, output=None):
     A = distributed.load(path, "A")
     product = A @ distributed.load_vector(path.with_name(name or path.name), A, None)
-    distributed.save_vector(output or path.with_name("y.npy"), product)
+    distributed.save_vector(output or path.with_name("y.npy"), A, product)
     return A.rows
 
 
@@ -53,6 +54,27 @@ def test_a_plain_dataset_is_read_in_parts(three, rng, tmp_path):
         file["x"] = x
     three.run(load_and_multiply, tmp_path / "A.h5", "x.h5")
     assert_product(np.load(tmp_path / "y.npy"), S, x)
+
+
+def misuse(how, path):
+    A, whole = spread(laplacian(9)), np.ones(9)
+    {
+        "save the whole": lambda: distributed.save_vector(path, A, whole),
+        "gather the whole": lambda: distributed.gather(whole, A),
+        "save without A": lambda: distributed.save_vector(path, whole, "x"),
+        "load without A": lambda: distributed.load_vector(path, "x"),
+    }[how]()
+
+
+@pytest.mark.parametrize("how", ["save the whole", "gather the whole"])
+def test_a_whole_vector_on_each_rank_is_refused(three, tmp_path, how):
+    assert "pass x[A.rows]" in str(three.error(misuse, how, tmp_path / "x.h5"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("how", ["save without A", "load without A"])
+def test_a_vector_needs_its_matrix(three, tmp_path, how):
+    assert "expected a DistributedMatrix" in str(three.error(misuse, how, tmp_path / "x.h5"))
 
 
 def count_what_is_read(path):

@@ -268,3 +268,15 @@ def peak_memory(path):
 def test_memory_falls_with_the_number_of_ranks(three, tmp_path):
     sk.save(tmp_path / "A.h5", laplacian(300, 600))
     assert max(three.run(peak_memory, tmp_path / "A.h5")) < 0.36 * peak_memory(tmp_path / "A.h5")
+
+
+def solve_with_an_earlier_preconditioner(b):
+    M = sk.solvers.Multigrid(spread(POISSON).diagonal_block())
+    A = spread(1.1 * POISSON)
+    return distributed.Solver(A, preconditioner=M).solve(b[A.rows])
+
+
+def test_a_preconditioner_serves_for_new_values(three, rng):
+    b = draw(rng, N)
+    result, _ = agreed(three.run(solve_with_an_earlier_preconditioner, b), 1.1 * POISSON, b)
+    assert result.converged
