@@ -17,7 +17,7 @@ _WORKING_COPIES = 4
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="Matrix Market, HDF5, MATLAB or .npz"
+        "file", type=file_path, metavar="FILE", help="Matrix Market, HDF5, MATLAB or .npz"
     )
     group = parser.add_argument_group("reading")
     group.add_argument("--name", help="which matrix, if the file holds several")
@@ -48,6 +48,14 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--follow-external", action="store_true", help="follow HDF5 links to other files"
     )
+
+
+def file_path(text: str) -> Path:
+    if text == "-":
+        raise argparse.ArgumentTypeError(
+            "'-' is not supported for standard input and output; name a file"
+        )
+    return Path(text)
 
 
 def _megabytes(text: str) -> float:

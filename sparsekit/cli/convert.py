@@ -2,10 +2,10 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 
-from sparsekit.cli._input import add_input_arguments, describe, opened
+from sparsekit.cli._input import add_input_arguments, describe, file_path, opened
 from sparsekit.cli._output import progress_bar, shape_text
+from sparsekit.files._container import Container
 from sparsekit.files._conversion import convert
 from sparsekit.files._destination import COMPRESSIONS, FILE_FORMATS, Destination
 from sparsekit.files._detect import choose
@@ -15,7 +15,7 @@ from sparsekit.files._streaming import DEFAULT_MAX_MEMORY
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument(
-        "output", type=Path, metavar="OUTPUT", help=".h5, .h5ad, .mtx, .mtx.gz or .npz"
+        "output", type=file_path, metavar="OUTPUT", help=".h5, .h5ad, .mtx, .mtx.gz or .npz"
     )
     add = parser.add_argument_group("writing").add_argument
     add("--output-name", metavar="NAME", help="the matrix's name in an HDF5 file")
@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     with opened(arguments.file, arguments) as container, progress_bar("converting") as progress:
         name = choose(container, arguments.name)
         info = describe(container, name)
+        if destination.is_in(arguments.file):
+            _check_in_place(container, name, destination, arguments.output_name)
         streamed = convert(
             container,
             name,
@@ -49,3 +51,20 @@ def run(arguments: argparse.Namespace) -> int:
     how = "streamed" if streamed else "through memory"
     print(f"wrote {arguments.output}: {shape_text(info.shape)}, {destination.format}, {how}")
     return 0
+
+
+def _check_in_place(
+    source: Container, name: str, destination: Destination, output_name: str | None
+) -> None:
+    """Refuse to lose anything of the input but the matrix itself, or one that the user named."""
+    if destination.replaces_whole_file():
+        if not source.holds_only(name):
+            raise ValueError(
+                f"{destination.path} is the input, and whatever it holds besides the matrix would "
+                "be lost; choose another OUTPUT"
+            )
+    elif output_name is None and destination.name != name and source.holds(destination.name):
+        raise ValueError(
+            f"{destination.path} is the input, and {name!r} would replace {destination.name!r} in "
+            "it; say where it goes with --output-name"
+        )

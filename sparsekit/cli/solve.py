@@ -12,7 +12,7 @@ import numpy as np
 
 import sparsekit as sk
 from sparsekit._memory import require_memory
-from sparsekit.cli._input import add_input_arguments, describe, load_or_stream, opened
+from sparsekit.cli._input import add_input_arguments, describe, file_path, load_or_stream, opened
 from sparsekit.cli._output import (
     BAD_INPUT,
     check_plot,
@@ -42,7 +42,9 @@ _SUCCESSES = ("converged", "precision_limit")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     add = parser.add_argument_group("right-hand side (by default A @ ones)").add_argument
-    add("-b", "--rhs", type=Path, metavar="FILE", help="text, CSV, .npy, Matrix Market or HDF5")
+    add(
+        "-b", "--rhs", type=file_path, metavar="FILE", help="text, CSV, .npy, Matrix Market or HDF5"
+    )
     add("--rhs-name", metavar="NAME", help="its name in that file, or else in the matrix's file")
 
     add = parser.add_argument_group("solver").add_argument
@@ -62,7 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, metavar="SECONDS", help="how long ranks wait for each other (300)")
 
     add = parser.add_argument_group("results").add_argument
-    add("-o", "--output", type=Path, metavar="FILE", help="write x: .txt, .csv, .npy, .mtx or .h5")
+    add(
+        "-o",
+        "--output",
+        type=file_path,
+        metavar="FILE",
+        help="write x: .txt, .csv, .npy, .mtx or .h5",
+    )
     add("--output-name", metavar="NAME", help="its name in that file, or else in the matrix's file")
     add("--overwrite", action="store_true", help="replace an earlier solution")
     add("--keep-unconverged", action="store_true", help="write x even if the solve fails")
@@ -143,7 +151,7 @@ def _solve_as_rank(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     result = distributed.solve(A, b, **_options(arguments))
     seconds = time.perf_counter() - started
     if arguments.output or arguments.output_name:
-        result = replace(result, x=distributed.gather(result.x))
+        result = replace(result, x=distributed.gather(result.x, A))
     with ranks.together():
         if ranks.rank:
             return 0
@@ -224,8 +232,9 @@ def _destination(
         path, arguments.output_name, fallback=fallback, overwrite=arguments.overwrite
     )
     for source, name in inputs:
-        same_place = destination.name == name or not destination.is_hdf5
-        if same_place and destination.path.exists() and destination.path.samefile(source):
+        if destination.is_in(source) and (
+            destination.name == name or destination.replaces_whole_file()
+        ):
             raise ValueError(
                 f"the solution would replace the input {_place(source, name)}; choose another "
                 "--output or --output-name"

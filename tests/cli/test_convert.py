@@ -79,3 +79,39 @@ def test_the_order_asked_for_is_given_or_refused(run, rng):
     assert sk.load("B.mtx").data.tolist() == matrix.tocsc().data.tolist()
     assert_same(sk.load("B.mtx"), matrix)
     run("convert A.h5 B.h5ad --sparse-format coo").assert_refused("AnnData cannot hold")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "z.npz z.npz --name A",
+        "z.npz link.npz --name A",
+        "noted.npz noted.npz",
+        "m.mat m.mat --name A --format npz",
+        "m.mat m.mat --name A --format binsparse --output-name B",
+        "A.mtx A.mtx",
+        "two.h5ad two.h5ad --name layers/counts",
+    ],
+)
+def test_converting_in_place_loses_nothing(run, line):
+    matrix = sp.eye_array(2, format="csr")
+    np.savez("z.npz", A=np.eye(2), b=np.ones(2))
+    Path("link.npz").symlink_to("z.npz")
+    parts = {key: getattr(matrix, key) for key in ("data", "indices", "indptr", "shape", "format")}
+    np.savez("noted.npz", note="not a matrix", **parts)
+    scipy.io.savemat("m.mat", {"A": matrix, "note": "not a matrix"})
+    scipy.io.mmwrite("A.mtx", matrix, comment="where it came from")
+    sk.save("two.h5ad", matrix)
+    sk.save("two.h5ad", 2 * matrix, "layers/counts")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for option in "", "--overwrite":
+        run(f"convert {line} {option}").assert_refused("is the input")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("file", ["A.npz", "A.h5"])
+def test_a_matrix_alone_is_converted_in_place(run, rng, file):
+    sk.save(file, matrix := random_matrix(rng))
+    assert run(f"convert {file} {file} --sparse-format csc --overwrite").status == 0
+    assert sk.load(file).format == "csc"
+    assert_same(sk.load(file), matrix)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import sparsekit as sk
 from sparsekit.cli import COMMANDS
 
 
@@ -50,3 +51,17 @@ def test_ctrl_c_is_quiet(run, monkeypatch):
 
     monkeypatch.setattr("sparsekit.cli.info.run", interrupt)
     assert run("info A.mtx") == (130, "", "sparsekit: interrupted\n")
+
+
+def test_the_version(run):
+    assert run("--version") == (0, f"sparsekit {sk.__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    "line", ["solve A.mtx -o -", "solve A.mtx -b -", "solve -", "convert A.mtx -", "info -"]
+)
+def test_a_dash_is_not_taken_for_a_file(run, line):
+    sk.save("A.mtx", sk.from_dense([[2.0]]))
+    run(line).assert_refused("standard input and output")
+    assert not Path("-").exists()
+    assert run("solve A.mtx -o ./-").status == 0

@@ -138,3 +138,17 @@ def test_a_collection_matrix(run, data_dir):
     report = run("solve --json", data_dir / "matrices" / "bcsstk16.mtx.gz").json
     assert report["converged"]
     assert report["residual"] <= 1e-8
+
+
+def test_a_solution_without_a_name_leaves_the_file_as_usable(run):
+    sk.save("m.h5", A, "K")
+    sk.save("m.h5", B, "b")
+    for _ in range(2):
+        assert run("solve m.h5 --rhs-name b -o m.h5 --overwrite").status == 0
+    np.testing.assert_allclose(sk.load("m.h5", "/"), X, atol=1e-6)
+
+
+def test_a_named_solution_never_replaces_an_input_that_is_not_hdf5(run):
+    before = Path("A.mtx").rename("A").read_bytes()
+    run("solve A --output-name x --overwrite").assert_refused("would replace the input")
+    assert Path("A").read_bytes() == before
