@@ -35,6 +35,14 @@ def is_molecule(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("pyscf.gto.mole"), "MoleBase", ()))
 
 
+def refuse_calculation(name: str, value: Any) -> None:
+    """Refuse a mean-field object, or any other that has a molecule, in place of that molecule."""
+    if not is_molecule(value) and is_molecule(getattr(value, "mol", None)):
+        raise TypeError(
+            f"{name} is a calculation ({type(value).__name__}); expected its molecule. Pass mf.mol"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """Shells and an operator. It ignores charges, core potentials and the order of `_env`."""
@@ -157,6 +165,7 @@ class Evaluator:
 
 
 def _check_molecule(mol: Any) -> None:
+    refuse_calculation("mol", mol)
     if not is_molecule(mol):
         raise TypeError(f"mol is a {type(mol).__name__}; expected a pyscf.gto.Mole")
     if hasattr(type(mol), "lattice_vectors"):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sparsekit.kernels.cpu import integrals
 from sparsekit.kernels.cpu.pool import get_num_threads
 from sparsekit.screening._arguments import real, shell_starts
-from sparsekit.screening._basis import Basis, Evaluator, is_molecule
+from sparsekit.screening._basis import Basis, Evaluator, is_molecule, refuse_calculation
 
 # A bound is a square root, so libcint's usual cutoff of 1e-26 would zero bounds of 1e-13.
 _NEGLIGIBLE: Final = 1e-60
@@ -73,7 +73,8 @@ def schwarz_bounds(
 
 
 def check_options(source: Any, omega: Any, shell_sizes: Any) -> None:
-    """Refuse the option that would be ignored for this kind of `source`."""
+    """Refuse a calculation as `source`, and the option that its kind would ignore."""
+    refuse_calculation("source", source)
     if is_molecule(source) and shell_sizes is not None:
         raise ValueError("shell_sizes is given, but a molecule has its own; leave it out")
     if not is_molecule(source) and omega is not None:

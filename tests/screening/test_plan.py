@@ -195,3 +195,16 @@ def test_arrays_need_no_pyscf():
         """
     )
     assert printed == "3\nthis needs pyscf, which is not installed: pip install pyscf\n"
+
+
+def test_a_calculation_in_place_of_its_molecule_names_the_remedy():
+    mol = molecule(next(iter(KINDS)))
+    for use in (
+        screening.plan,
+        lambda mf: screening.plan(mf, omega=0.3),
+        screening.schwarz_bounds,
+        lambda mf: screening.load("absent.h5", mf),
+        screening.plan(mol).build().matches,
+    ):
+        with pytest.raises(TypeError, match=r"mf\.mol"):
+            use(mol.RHF())
