@@ -11,8 +11,8 @@ Layout
     `MASKED` says whether there are any partial ones.
 Precision
     Scores, statistics and sums are float32. Probabilities and their gradients are rounded to the
-    operands' type for the tensor cores. Exponentials are to base 2, which the hardware has. Backward's
-    probabilities have a relative error of about 2e-7 `|lse|`, and are NaN where that is large.
+    operands' type for the tensor cores. Exponentials are to base 2, which the hardware has.
+    Backward's probabilities are off by about 2e-7 `|lse|` of themselves, or NaN if that is large.
 """
 
 import triton
