@@ -27,7 +27,8 @@ def solve_light_rows(engine: Engine, work: Refinement) -> list[Attempt]:
     """Go on with each converged column whose scaled residual is above the root of `rtol`."""
     if not engine.survey.spread > work.rtol**-0.5:
         return []
-    weights = work.system.row_weights(dtype_of(work.x))
+    sizes = work.system.magnitudes(np.ones(len(work.system.rows), dtype_of(work.x)))
+    weights = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
     return [
         replace(attempt, reason=_REASON)
         for j, column in enumerate(work.columns)

@@ -13,7 +13,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.solvers._luck import hidden_residual, rescaled_residual
+from sparsekit.solvers._luck import careful_residual, hidden_residual
 from sparsekit.solvers._rows import Rows, cast, copy_of, double_of, dtype_of, is_double, to_host
 from sparsekit.solvers._run import Course, Setup, run
 from sparsekit.solvers._scaling import largest
@@ -226,7 +226,7 @@ class Refinement:
         residuals = residuals if is_current else self._true_residuals(rows)
         for i, j in enumerate(self.unsolved):
             if self.columns[j].was_lucky:
-                residuals[i] = rescaled_residual(self.system, self.b[j], self.x[j])
+                residuals[i] = careful_residual(self.system, self.b[j], self.x[j])
         return residuals
 
     def _true_residuals(self, rows: Any) -> Rows:
@@ -297,28 +297,25 @@ class Refinement:
         change that those errors ask of `x` cannot be found, or is as large as `x`. They may lie in
         the range of `A` by chance, so the same is asked of the residual itself.
         """
-        norm = self.system.norm
+        system, b, most = self.system, to_host(self.b[j]), _IN_RANGE * self.columns[j].b_norm
+        norm = system.norm
+        # Rounding is then so large a part of `b` that a plain residual can be small by luck.
+        is_noisy = is_double(x) and norm(blur) > most
 
-        def asks_little(push: NDArray[Any], most: float) -> bool:
+        def residual_of(b: NDArray[Any], x: NDArray[Any]) -> Rows:
+            if is_noisy:
+                return careful_residual(system, b, x)[None]
+            return system.residual(b[None], x[None])
+
+        def asks_little(push: NDArray[Any], most: float, share: float) -> bool:
             size = norm(push[0])
             if size == 0:
                 return True
             goal = min(size / 4, most)
             change = run(setup, push.copy(), [Course(size, goal, self.maxiter, self.maxiter)])
-            found = norm(self.system.residual(push, change)[0]) <= 2 * goal
-            return found and norm(change[0]) <= norm(x)
+            found = norm(residual_of(push[0], change[0])[0]) <= 2 * goal
+            return found and norm(change[0]) <= share * norm(x)
 
-        if is_double(x) and self._drowns_b(j, blur):  # Then the residual itself is mere noise.
+        if not asks_little((np.sign(x) * blur)[None], math.inf, 1):
             return False
-        if not asks_little((np.sign(x) * blur)[None], math.inf):
-            return False
-        residual = self.system.residual(to_host(self.b[j])[None], x[None])
-        return asks_little(residual, _IN_RANGE * self.columns[j].b_norm)
-
-    def _drowns_b(self, j: int, blur: NDArray[Any]) -> bool:
-        """Whether `blur` rivals `b`, and not just because some rows are far larger than others."""
-        system, b = self.system, to_host(self.b[j])
-        if system.norm(blur) <= _IN_RANGE * self.columns[j].b_norm:
-            return False
-        weights = system.row_weights(dtype_of(self.x))
-        return system.norm(weights * blur) > _IN_RANGE * system.norm(weights * b)
+        return asks_little(residual_of(b, x), most, _IN_RANGE if is_noisy else 1)

@@ -83,7 +83,7 @@ class FixedSolver:
         """Solve ``A x = b``. The arguments and the result are those of `sparsekit.solve`."""
         engine, source, callback = self._engine, self._source, _arguments.callback(callback)
         system, backend, differentiates = engine.system, engine.backend, source.needs_gradients(b)
-        if source.is_converted and self._is_stale():
+        if source.is_copied and self._is_stale():
             raise ValueError("A has changed since it was set up; call update(A)")
         rhs = _arguments.checked("b", _arguments.bring("b", b, system, backend), len(system.rows))
         x0 = None if x0 is None else _arguments.bring("x0", x0, system, backend)
@@ -110,7 +110,7 @@ class FixedSolver:
             )
             attempts = engine.solve(work)
             work.finish()
-            if engine.chooses and work.rtol and not work.atol:
+            if engine.chooses and 0 < rtol <= _arguments.default_rtol(dtype) and not work.atol:
                 attempts += solve_light_rows(engine, work)
 
         x = shaped(work.x)
@@ -204,9 +204,10 @@ class Solver(FixedSolver):
             If `A` has another shape, or holds an infinity or NaN, or is values whose order is in
             doubt. The Solver stays as it was.
         """
-        earlier, are_values = self._engine.system, _are_values(A)
-        if self._source.is_converted and isinstance(A, np.ndarray):  # DIA's `data` is 2-D.
-            are_values = A.shape != (earlier.n,) * 2
+        earlier, template = self._engine.system, self._template
+        if isinstance(template, SparseSystem) and A is template.matrix.data:
+            A = template.matrix  # So that the next edit in place is noticed too.
+        are_values = _are_values(A, self._source.A)
         source = Source(self._holding(A) if are_values else A)
         system = _arguments.as_system("A", source.detached)
         if system.n != earlier.n:
@@ -216,8 +217,8 @@ class Solver(FixedSolver):
             )
         pattern = self._pattern if are_values else system.fingerprint()
         same_pattern = pattern == self._pattern
-        keeps_template = are_values and not isinstance(source.A, Operator)
-        template = self._template if keeps_template else system.unplaced()
+        if not are_values or isinstance(source.A, Operator):
+            template = system.unplaced()
         if isinstance(system, SparseSystem) and same_pattern:
             system.reuse_packing(earlier)
         self._engine = self._engine.for_values(system, same_pattern, keep_preconditioner)
@@ -232,7 +233,7 @@ class Solver(FixedSolver):
         if self._source.is_converted or not isinstance(template, SparseSystem):
             raise ValueError(
                 "bare values serve only for an Operator, or a CSR, CSC, COO or BSR matrix; pass "
-                "the new matrix"
+                "the new matrix as a sparse one"
             )
         if template.fingerprint() != self._pattern:
             raise ValueError(
@@ -339,6 +340,9 @@ def solve(
     return solver.solve(b, x0=x0, callback=callback, progress=progress)
 
 
-def _are_values(A: Any) -> bool:
-    """Whether `A` is an array like a sparse matrix's `data`, which is never 2-D."""
-    return not (scipy.sparse.issparse(A) or hasattr(A, "matvec")) and np.ndim(A) in (1, 3)
+def _are_values(A: Any, earlier: Any) -> bool:
+    """Whether `A` is an array like the `data` of an `earlier` matrix, which is 2-D only in DIA."""
+    if scipy.sparse.issparse(A) or hasattr(A, "matvec"):
+        return False
+    is_dia = getattr(earlier, "format", None) == "dia"
+    return np.ndim(A) in (1, 3) or (is_dia and np.shape(A) == earlier.data.shape)

@@ -4,11 +4,12 @@ from typing import Any
 
 import scipy.sparse
 
+from sparsekit._arguments import host_matrix
 from sparsekit._dense import is_tracked, refuse_transforms
 from sparsekit._extras import is_tensor
 from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
-from sparsekit.solvers._sparse_system import checksums
+from sparsekit.solvers._sparse_system import checksums, pattern_arrays
 
 
 class Source:
@@ -37,20 +38,23 @@ class Source:
 
     @property
     def is_converted(self) -> bool:
-        """Whether solves work on a copy in another format, which an edit does not reach."""
+        """Whether `A` is in a format that solves cannot use as it stands."""
         return scipy.sparse.issparse(self.A) and self.A.format in ("dia", "lil", "dok")
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether an edit to a sparse `A` may fail to reach the matrix that judges the solves."""
+        return self.is_converted or (is_tensor(self.A) and "sparse" in str(self.A.layout))
+
     def digest(self) -> list[int]:
-        """Checksums of a sparse matrix's values, and of its pattern too if it `is_converted`."""
+        """Checksums of a sparse matrix's values, and of its pattern too if it `is_copied`."""
         A = self.A
-        if not scipy.sparse.issparse(A):
-            return []
-        if A.format == "dia":
+        if not self.is_copied:
+            return checksums(A.data) if scipy.sparse.issparse(A) else []
+        if self.is_converted and A.format == "dia":
             return checksums(A.data, A.offsets)
-        if self.is_converted:
-            A = A.tocsr()
-            return checksums(A.data, A.indices, A.indptr)
-        return checksums(A.data)
+        A = host_matrix(A)
+        return checksums(A.data, *pattern_arrays(A))
 
     def _values(self) -> Any:
         return self.A._shared_values() if isinstance(self.A, Operator) else None

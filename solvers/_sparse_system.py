@@ -61,8 +61,7 @@ class SparseSystem(System):
     def fingerprint(self) -> object:
         matrix = self.matrix
         check_structure(matrix)
-        arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
-        return matrix.format, matrix.data.shape, checksums(*arrays)
+        return matrix.format, matrix.data.shape, checksums(*pattern_arrays(matrix))
 
     def entries(self) -> HostMatrix:
         if self._entries is None:
@@ -122,6 +121,11 @@ class ScaledMatrix:
     def __init__(self, packed: Packed, power: int, size: int) -> None:
         self.packed, self.power, self.size = packed, power, size
         self.apply = packed.apply
+
+
+def pattern_arrays(matrix: Any) -> tuple[NDArray[Any], ...]:
+    """The index arrays of a CSR, CSC, COO or BSR matrix."""
+    return tuple(matrix.coords) if matrix.format == "coo" else (matrix.indices, matrix.indptr)
 
 
 def checksums(*arrays: NDArray[Any]) -> list[int]:

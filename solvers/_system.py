@@ -93,11 +93,6 @@ class System(ABC):
         np.subtract(b, product, out=product)
         return product
 
-    def row_weights(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """What brings each row of `|A|` to a sum of 1, or 0 for an empty row."""
-        sizes = self.magnitudes(np.ones(len(self.rows), dtype))
-        return np.asarray(np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0))
-
     def is_judged_on(self, backend: Backend) -> bool:
         """Whether `residual` also takes that back end's `Vectors`, and keeps them on the device."""
         return False

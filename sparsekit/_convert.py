@@ -45,7 +45,7 @@ def from_scipy(S: Any, copy: bool = False) -> Matrix:
     if not scipy.sparse.issparse(S):
         raise TypeError(
             f"S is a {type(S).__name__}; expected a SciPy sparse array or matrix. "
-            "Use from_dense for arrays and from_torch for sparse tensors"
+            "Use from_dense for arrays, from_torch for sparse tensors and load for files"
         )
     matrix: Matrix = FORMATS.get(S.format, CSRMatrix)(S, copy=copy)
     return matrix

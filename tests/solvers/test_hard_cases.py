@@ -29,9 +29,7 @@ def penalised(penalty, dtype=np.float64):
 
 @pytest.mark.parametrize("penalty", [1e10, 1e30])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    "options", [{}, {"method": "gmres"}, {"preconditioner": "jacobi"}, {"rtol": 5e-6}]
-)
+@pytest.mark.parametrize("options", [{}, {"method": "gmres"}, {"preconditioner": "jacobi"}])
 def test_a_penalty_does_not_hide_the_other_rows(penalty, dtype, options):
     A, b = penalised(penalty, dtype)
     B, seen = np.column_stack([b, 0 * b]), []
@@ -40,6 +38,12 @@ def test_a_penalty_does_not_hide_the_other_rows(penalty, dtype, options):
     assert result.converged.all()
     assert result.iterations[0] == len(seen) == sum(a.iterations for a in result.attempts)
     assert_allclose(seen[-1], result.x, rtol=1e-4)
+
+
+def test_a_tighter_tolerance_keeps_that_care_and_a_looser_one_saves_it():
+    A, b = penalised(1e30)
+    assert_allclose(sk.solve(A, b, method="cg", rtol=1e-12).x, sl.spsolve(A, b), rtol=1e-4)
+    assert sk.solve(A, b, method="cg", rtol=1e-3).iterations == 1
 
 
 def test_hidden_rows_that_stay_unsolved_are_told_of():

@@ -4,6 +4,7 @@ import numpy as np
 import pyamg.aggregation
 import pytest
 import scipy.sparse as sp
+import torch
 
 import sparsekit as sk
 from sparsekit.solvers.preconditioners import _superlu
@@ -124,16 +125,33 @@ def test_an_edit_to_a_matrix_that_was_converted_is_noticed(format):
     K.setdiag(5.0)
     with pytest.raises(ValueError, match=r"call update\(A\)"):
         solver.solve(B)
-    for values in S.data, S.todia().data:
-        with pytest.raises(ValueError, match="pass the new matrix"):
-            solver.update(values)
+    with pytest.raises(ValueError, match="pass the new matrix"):
+        solver.update(S.data)
     solver.update(K)
     assert relative_residual(K, solver.solve(B).x, B) <= 1e-8
+
+
+def test_an_edit_to_a_sparse_tensor_is_noticed():
+    T = torch.eye(3, dtype=torch.float64).to_sparse()
+    solver = sk.Solver(T)
+    T *= 2
+    with pytest.raises(ValueError, match=r"call update\(A\)"):
+        solver.solve(np.ones(3))
+    solver.update(4 * np.ones(3))
+    assert solver.solve(np.ones(3)).x == pytest.approx([0.25] * 3)
+
+
+def test_square_diagonals_are_not_taken_for_a_dense_matrix():
+    K = laplacian(3).todia()
+    with pytest.raises(ValueError, match="pass the new matrix"):
+        sk.Solver(K).update(2 * K.data)
 
 
 def test_a_failure_after_an_edit_says_to_update():
     K = S.copy()
     solver = sk.Solver(K)
+    solver.update(2 * K.data)
+    solver.update(K.data)
     solver.solve(B)
     K.data *= -3
     with pytest.raises(sk.ConvergenceError, match=r"call update\(A\)"):

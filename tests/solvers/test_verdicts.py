@@ -204,19 +204,38 @@ def test_scipys_signatures_believe_no_luck_either(method):
     assert getattr(sk.solvers, method)(A, A @ x0, x0)[1] != 0
 
 
-def test_no_small_inconsistent_system_of_integers_passes(rng):
+@pytest.mark.parametrize("rtol", [None, 1e-2])
+def test_no_small_inconsistent_system_of_integers_passes(rtol, rng):
     for n in [2, 3, 4, 5] * 150:
         A, b = rng.integers(-3, 4, (n, n - 1)) @ rng.integers(-3, 4, (n - 1, n)), rng.random(n)
         b = np.round(6 * b - 3)
-        if np.linalg.matrix_rank(np.c_[A, b]) > np.linalg.matrix_rank(A):
-            result = sk.solve(sp.csr_array(A.astype(float)), b, check=False)
+        if np.linalg.norm(b - A @ np.linalg.lstsq(A, b)[0]) > 0.05 * np.linalg.norm(b):
+            result = sk.solve(sp.csr_array(A.astype(float)), b, rtol=rtol, check=False)
             assert result.status not in ("converged", "precision_limit"), (A, b)
+
+
+def test_a_term_that_a_huge_one_absorbs_still_counts():
+    A = sp.csr_array([[-6.0, 0, 2], [0, -9, 0], [3, -6, -1]])
+    b, x0 = np.array([0.0, 2, 0]), np.array([2.0**53, -2 / 9, 3 * 2.0**53])
+    assert not (b - A @ x0).any()
+    assert not sk.solve(A, b, x0=x0, check=False)
 
 
 def test_a_huge_answer_that_is_exact_stands():
     result = sk.solve(sp.csr_array([[1.0, -1e17], [0, 1]]), [0.0, 1])
     assert result
     assert result.x.tolist() == [1e17, 1]
+    if np.finfo(np.longdouble).eps < np.finfo(float).eps:
+        doubling = sp.diags_array([-2.0, 1], offsets=[-1, 0], shape=(40, 40))
+        x = 2.0 ** np.arange(1, 41) - 1
+        assert sk.solve(doubling, np.ones(40), x0=x).residual == 0
+
+
+def test_a_beam_whose_condition_nears_the_limit_is_not_called_singular():
+    line, b = laplacian(4000), np.ones(4000)
+    result = sk.solve(line @ line, b)
+    assert result.status == "precision_limit"
+    assert_allclose(result.x, sl.spsolve(line, sl.spsolve(line, b)), rtol=1e-3)
 
 
 def test_huge_rows_do_not_pass_for_a_singular_matrix(rng):
