@@ -15,6 +15,7 @@ from scipy.sparse.linalg import aslinearoperator
 from torch import Tensor
 
 from sparsekit._arguments import host_matrix
+from sparsekit._extras import is_sparse_tensor
 from sparsekit._operator import Operator
 from sparsekit._sddmm import sddmm
 
@@ -35,7 +36,7 @@ def adjoint(A: Any) -> Any:
     """The conjugate transpose of a matrix or a linear operator."""
     if isinstance(A, Operator):
         return A.H
-    if scipy.sparse.issparse(A) or (isinstance(A, Tensor) and A.layout != torch.strided):
+    if scipy.sparse.issparse(A) or is_sparse_tensor(A):
         return host_matrix(A).T.conj(copy=True)
     return aslinearoperator(A).H if hasattr(A, "matvec") else np.conj(np.asarray(A)).T
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sparsekit._arguments import host_matrix
 from sparsekit._dense import as_array, like
-from sparsekit._extras import is_tensor, require
+from sparsekit._extras import is_sparse_tensor, is_tensor
 from sparsekit._multiply import native_array
 from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
@@ -34,7 +34,7 @@ def as_system(name: str, A: Any) -> System:
     if isinstance(A, Operator):
         A = A._snapshot()
         return SparseSystem(name, A.to_scipy(), A)
-    if scipy.sparse.issparse(A) or (is_tensor(A) and A.layout != require("torch").strided):
+    if scipy.sparse.issparse(A) or is_sparse_tensor(A):
         return SparseSystem(name, host_matrix(A))
     if hasattr(A, "matvec") and hasattr(A, "shape"):
         return MatrixFreeSystem(name, A)

@@ -6,7 +6,7 @@ import scipy.sparse
 
 from sparsekit._arguments import host_matrix
 from sparsekit._dense import is_tracked, refuse_transforms
-from sparsekit._extras import is_tensor
+from sparsekit._extras import is_sparse_tensor, is_tensor
 from sparsekit._operator import Operator
 from sparsekit._products import as_operator_if_needed
 from sparsekit.solvers._sparse_system import checksums, pattern_arrays
@@ -44,7 +44,7 @@ class Source:
     @property
     def is_copied(self) -> bool:
         """Whether an edit to a sparse `A` may fail to reach the matrix that judges the solves."""
-        return self.is_converted or (is_tensor(self.A) and "sparse" in str(self.A.layout))
+        return self.is_converted or is_sparse_tensor(self.A)
 
     def digest(self) -> list[int]:
         """Checksums of a sparse matrix's values, and of its pattern too if it `is_copied`."""

@@ -21,3 +21,8 @@ def require(module: str) -> Any:
 def is_tensor(value: object) -> bool:
     """Whether `value` is a torch tensor. One can exist only if torch is already imported."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_sparse_tensor(value: Any) -> bool:
+    """Whether `value` is a torch tensor in any layout but the dense one."""
+    return is_tensor(value) and value.layout != sys.modules["torch"].strided

@@ -7,7 +7,7 @@ import numpy as np
 from sparsekit._arguments import host_matrix
 from sparsekit._arrangement import own_layout
 from sparsekit._dense import is_bfloat16_tensor, is_tracked
-from sparsekit._extras import is_tensor, require
+from sparsekit._extras import is_sparse_tensor, is_tensor
 from sparsekit._multiply import host_product, multiply
 from sparsekit._operator import Operator, needs_torch
 
@@ -100,7 +100,7 @@ def product(A: Any, name: str, operand: Any, alpha: complex, beta: complex, out:
 
 def as_operator_if_needed(A: Any) -> Any:
     """`A`, but as an Operator if it is a sparse tensor that SciPy cannot stand for."""
-    if not is_tensor(A) or A.layout == require("torch").strided or _is_plain(A):
+    if not is_sparse_tensor(A) or _is_plain(A):
         return A
     from sparsekit._sparse_tensors import to_operator
 

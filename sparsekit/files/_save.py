@@ -13,7 +13,7 @@ import scipy.sparse
 
 from sparsekit._convert import from_scipy
 from sparsekit._dense import as_array
-from sparsekit._extras import is_tensor
+from sparsekit._extras import is_sparse_tensor, is_tensor
 from sparsekit._operator import Operator
 from sparsekit._torch import from_tensor
 from sparsekit._validation import check_structure
@@ -121,11 +121,9 @@ def on_host(argument: str, given: Any) -> Any:
     """The present values of a tensor or an Operator, in SciPy or NumPy. Anything else as it is."""
     if isinstance(given, Operator):
         return given.to_scipy()
-    if not is_tensor(given):
-        return given
-    if str(given.layout).startswith("torch.sparse"):
+    if is_sparse_tensor(given):
         return from_tensor(given)
-    return as_array(argument, given.detach().cpu())
+    return as_array(argument, given.detach().cpu()) if is_tensor(given) else given
 
 
 def as_sparse(argument: str, matrix: Any) -> Any:
