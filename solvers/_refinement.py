@@ -295,11 +295,11 @@ class Refinement:
         A residual at the rounding level does not by itself put the blame on rounding, since an
         inconsistent singular system gets one by blowing `x` up along a null vector. But then the
         change that those errors ask of `x` cannot be found, or is as large as `x`. They may lie in
-        the range of `A` by chance, so the same is asked of the residual itself.
+        the range of `A` by chance, so the same is asked of the residual itself, and more strictly
+        where rounding is a large part of `b`, since a plain residual can then be small by luck.
         """
         system, b, most = self.system, to_host(self.b[j]), _IN_RANGE * self.columns[j].b_norm
         norm = system.norm
-        # Rounding is then so large a part of `b` that a plain residual can be small by luck.
         is_noisy = is_double(x) and norm(blur) > most
 
         def residual_of(b: NDArray[Any], x: NDArray[Any]) -> Rows:
