@@ -1,11 +1,13 @@
 """Sparse matrices as operands: what a device supplies so that set-up can run on it."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
-from .arrays import Array, HostMatrix
+from .arrays import Array, ArrayT, HostMatrix
 from .interface import Backend, Packed
 
 # The grades of an entry: see `Aggregator`.
@@ -23,18 +25,22 @@ with a zero on the diagonal."""
 JOINING_ROUNDS: Final = 8
 
 _Number = TypeVar("_Number", int, float)
+_Array_co = TypeVar("_Array_co", bound=Array, default=Array, covariant=True)
 
 
-class CsrArrays(NamedTuple):
+class CsrArrays(NamedTuple, Generic[_Array_co]):
     """A valid CSR matrix in a device's own arrays, none of which is ever written again.
 
     No row repeats a column. `indices` and `indptr` have one type, of 32 bits where that suffices.
     """
 
-    data: Array
-    indices: Array
-    indptr: Array
+    data: _Array_co
+    indices: _Array_co
+    indptr: _Array_co
     shape: tuple[int, int]
+
+
+HostCsr: TypeAlias = CsrArrays[NDArray[Any]]
 
 
 class StoredMatrix(NamedTuple):
@@ -49,22 +55,22 @@ class StoredMatrix(NamedTuple):
     shape: tuple[int, int]
 
     @classmethod
-    def of(cls, matrix: Any) -> "StoredMatrix":
+    def of(cls, matrix: HostMatrix) -> "StoredMatrix":
         """A CSR, CSC, COO or BSR matrix with SciPy's attributes, on its own arrays."""
         is_coo = matrix.format == "coo"
         tables = (matrix.row, matrix.col) if is_coo else (matrix.indices, matrix.indptr)
         return cls(matrix.format, matrix.data, tables, matrix.shape)
 
 
-class Strength(NamedTuple):
+class Strength(NamedTuple, Generic[ArrayT]):
     """A grade for each entry, in 8 bits, and each row's sums of couplings."""
 
-    grades: Array
-    weak: Array
-    strong: Array
+    grades: ArrayT
+    weak: ArrayT
+    strong: ArrayT
 
 
-class Aggregator(ABC):
+class Aggregator(ABC, Generic[ArrayT]):
     """The steps of smoothed aggregation that walk a square matrix in double precision.
 
     The *coupling* of row i to column j is `-Re(a_ij / d_i)`: positive where `a_ij` has the opposite
@@ -73,11 +79,13 @@ class Aggregator(ABC):
     """
 
     @abstractmethod
-    def strength(self, A: CsrArrays, diagonal: Array, threshold: float) -> Strength:
+    def strength(
+        self, A: CsrArrays[ArrayT], diagonal: ArrayT, threshold: float
+    ) -> Strength[ArrayT]:
         """Grade the entries of `A` against `diagonal`, which has their type."""
 
     @abstractmethod
-    def aggregate(self, A: CsrArrays, grades: Array) -> tuple[Array, Array]:
+    def aggregate(self, A: CsrArrays[ArrayT], grades: ArrayT) -> tuple[ArrayT, ArrayT]:
         """Each row's aggregate, or -1 for none, and the root of each aggregate, in rising order.
 
         A root takes its `MUTUAL` neighbours. Then the other rows follow their largest entry that is
@@ -85,17 +93,19 @@ class Aggregator(ABC):
         """
 
     @abstractmethod
-    def jacobi(self, A: CsrArrays, grades: Array, factors: Array, centre: float) -> CsrArrays:
+    def jacobi(
+        self, A: CsrArrays[ArrayT], grades: ArrayT, factors: ArrayT, centre: float
+    ) -> CsrArrays[ArrayT]:
         """`diag(factors) A` without the `WEAK` entries, and with `centre` on its diagonal."""
 
 
-class SparseAlgebra(ABC):
+class SparseAlgebra(ABC, Generic[ArrayT]):
     """Operations on `CsrArrays` of real or complex floats. Each gives the same result every time.
 
     A device that needs sorted rows gives sorted rows, so any result can be an operand.
     """
 
-    aggregator: Aggregator
+    aggregator: Aggregator[ArrayT]
 
     # Other processes may hold the other rows, and all must decide alike. So whatever a set-up
     # branches on comes from these four, and never from this process's part of an array.
@@ -108,38 +118,42 @@ class SparseAlgebra(ABC):
         """A sum over all the rows, from its `part` over this process's."""
         return part
 
-    def maximum(self, sizes: Array) -> float:
+    def maximum(self, sizes: ArrayT) -> float:
         """The largest element of a whole vector of `sizes`, none of them negative."""
         return float(sizes.max())
 
-    def everywhere(self, is_so_here: Any) -> bool:
+    def everywhere(self, is_so_here: object) -> bool:
         """Whether something is so in every process."""
         return not self.total(int(not is_so_here))
 
     @abstractmethod
-    def put(self, matrix: HostMatrix) -> CsrArrays:
+    def put(self, matrix: HostMatrix) -> CsrArrays[ArrayT]:
         """A host CSR matrix with sorted rows, on its own memory where possible."""
 
     @abstractmethod
-    def get(self, A: CsrArrays) -> HostMatrix:
+    def get(self, A: CsrArrays[ArrayT]) -> HostMatrix:
         """`A` as a SciPy CSR array, on the same memory where possible."""
 
     @abstractmethod
-    def pack(self, A: CsrArrays) -> Packed:
+    def pack(self, A: CsrArrays[ArrayT]) -> Packed[ArrayT, Any]:
         """`A` in the layout that is fastest for products with dense operands."""
 
     @abstractmethod
-    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> CsrArrays:
+    def unpack(self, packed: Packed[ArrayT, Any], dtype: np.dtype[Any]) -> CsrArrays[ArrayT]:
         """A matrix that this device packed, with sorted rows. Repeats are summed in `dtype`."""
 
     @abstractmethod
-    def multiply(self, A: CsrArrays, B: CsrArrays, pattern: CsrArrays | None = None) -> CsrArrays:
+    def multiply(
+        self, A: CsrArrays[ArrayT], B: CsrArrays[ArrayT], pattern: CsrArrays[ArrayT] | None = None
+    ) -> CsrArrays[ArrayT]:
         """`A B`, for values of one type. Sums that cancel stay, so the pattern is symbolic.
 
         `pattern` is an earlier product of the same two patterns, which saves finding it again.
         """
 
-    def galerkin(self, R: CsrArrays, A: CsrArrays, P: CsrArrays, most: int) -> CsrArrays | None:
+    def galerkin(
+        self, R: CsrArrays[ArrayT], A: CsrArrays[ArrayT], P: CsrArrays[ArrayT], most: int
+    ) -> CsrArrays[ArrayT] | None:
         """`R A P`, or None if it has more than about `most` entries, or is on its way there."""
         AP = self.multiply(A, P)
         if len(AP.data) > 2 * most:
@@ -148,34 +162,38 @@ class SparseAlgebra(ABC):
         return coarse if len(coarse.data) <= most else None
 
     @abstractmethod
-    def transpose(self, A: CsrArrays) -> CsrArrays:
+    def transpose(self, A: CsrArrays[ArrayT]) -> CsrArrays[ArrayT]:
         """`Aᵀ`, with sorted rows."""
 
     @abstractmethod
-    def diagonal(self, A: CsrArrays) -> Array:
+    def diagonal(self, A: CsrArrays[ArrayT]) -> ArrayT:
         """The diagonal of a square matrix."""
 
     @abstractmethod
-    def scale(self, A: CsrArrays, rows: Array, columns: Array, dtype: np.dtype[Any]) -> CsrArrays:
+    def scale(
+        self, A: CsrArrays[ArrayT], rows: ArrayT, columns: ArrayT, dtype: np.dtype[Any]
+    ) -> CsrArrays[ArrayT]:
         """`diag(rows) A diag(columns)`, rounded once to `dtype`. The factors have `A`'s type."""
 
 
-class ResidentAlgebra(SparseAlgebra):
+class ResidentAlgebra(SparseAlgebra[ArrayT]):
     """What a device with memory of its own adds, so that the host need never read a matrix."""
 
     @abstractmethod
-    def admit(self, matrix: StoredMatrix, dtype: np.dtype[Any]) -> tuple[Packed, Array | None]:
+    def admit(
+        self, matrix: StoredMatrix, dtype: np.dtype[Any]
+    ) -> tuple[Packed[ArrayT, Any], ArrayT | None]:
         """A packed copy of `matrix` as `dtype`. A fault in its structure raises `IndexError`.
 
         CSC and COO become CSR. Then the place of each of their values in that is returned too.
         """
 
     @abstractmethod
-    def stored(self, packed: Packed) -> StoredMatrix:
+    def stored(self, packed: Packed[ArrayT, Any]) -> StoredMatrix:
         """A new copy of the CSR matrix that was packed, entry for entry, on the device."""
 
     @abstractmethod
-    def refill(self, packed: Packed, values: Array) -> Packed:
+    def refill(self, packed: Packed[ArrayT, Any], values: ArrayT) -> Packed[ArrayT, Any]:
         """`Packed.with_values` for an array of the device, which keeps its own type."""
 
     @abstractmethod
@@ -183,7 +201,7 @@ class ResidentAlgebra(SparseAlgebra):
         """Wait for the work that has built something lasting, since any stream may use it next."""
 
     @abstractmethod
-    def magnitudes(self, packed: Packed, x: Array) -> Array:
+    def magnitudes(self, packed: Packed[ArrayT, Any], x: ArrayT) -> ArrayT:
         """`|A||x|` in double precision, for one vector."""
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import bsr_array, coo_array, csc_array, csr_array
+from scipy.sparse import coo_array, csc_array
 
+from .arrays import HostMatrix, bsr_array, csr_array
 from .cpu.bsr.launch import Bsr
 from .cpu.csr import scatter
 from .cpu.csr.kernels import absolute_spmv
@@ -33,18 +34,23 @@ __all__ = [
     "view",
 ]
 
-_COMPRESSED = {"csr": csr_array, "csc": csc_array, "bsr": bsr_array}
+_CLASSES: dict[str, type[HostMatrix]] = {
+    "coo": coo_array,
+    "csr": csr_array,
+    "csc": csc_array,
+    "bsr": bsr_array,
+}
 
 
-def plain(matrix: Any, copy: bool = False) -> Any:
+def plain(matrix: HostMatrix, copy: bool = False) -> HostMatrix:
     """A CSR, CSC, COO or BSR matrix of any class as SciPy's array, on the same memory if it can."""
     if matrix.format == "coo":
-        return coo_array((matrix.data, matrix.coords), matrix.shape, copy=copy)
+        return _CLASSES["coo"]((matrix.data, matrix.coords), matrix.shape, copy=copy)
     arrays = matrix.data, matrix.indices, matrix.indptr
-    return _COMPRESSED[matrix.format](arrays, matrix.shape, copy=copy)
+    return _CLASSES[matrix.format](arrays, matrix.shape, copy=copy)
 
 
-def canonical(matrix: Any, dtype: np.dtype[Any]) -> Any:
+def canonical(matrix: HostMatrix, dtype: np.dtype[Any]) -> HostMatrix:
     """A valid matrix as sorted CSR of `dtype`, in which repeats are summed, copied only as needed.
 
     Its arrays are contiguous, and its indices have 32 bits if they fit.
@@ -65,7 +71,7 @@ def canonical(matrix: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def multiply(
-    matrix: Any,
+    matrix: HostMatrix,
     dense: NDArray[Any],
     out: NDArray[Any] | None = None,
     alpha: complex = 1,
@@ -105,7 +111,7 @@ def add_csc_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: ND
     scatter.csc(1, _values(arrays[0], dense.dtype), *arrays[1:], dense, out, no_others)
 
 
-def magnitudes(matrix: Any, x: NDArray[Any]) -> NDArray[Any]:
+def magnitudes(matrix: HostMatrix, x: NDArray[Any]) -> NDArray[Any]:
     """`|A||x|` in double precision, for a CSR matrix and a vector in the `KERNEL_DTYPES`."""
     out, pattern = np.empty(matrix.shape[0]), map(_indices, (matrix.indices, matrix.indptr))
     tasks = task_count(len(matrix.data) + len(out))
@@ -113,7 +119,7 @@ def magnitudes(matrix: Any, x: NDArray[Any]) -> NDArray[Any]:
     return out
 
 
-def view(matrix: Any, dtype: np.dtype[Any]) -> CpuMatrix:
+def view(matrix: HostMatrix, dtype: np.dtype[Any]) -> CpuMatrix:
     """A CSR or BSR matrix on its own arrays, ready for operands of type `dtype`."""
     data = _values(matrix.data, dtype).reshape(-1)
     pattern = _indices(matrix.indices), _indices(matrix.indptr)
@@ -122,7 +128,7 @@ def view(matrix: Any, dtype: np.dtype[Any]) -> CpuMatrix:
     return Bsr(matrix.shape, matrix.blocksize, data, *pattern)
 
 
-def _sorted(rows: Any) -> Any:
+def _sorted(rows: HostMatrix) -> HostMatrix:
     """A large CSR matrix or a sorted copy of it, with SciPy told what it would find out alone."""
     if not (is_canonical := survey.is_canonical(rows, rows.shape[1])):
         arrays = flat_copy(rows.data), flat_copy(rows.indices), rows.indptr.copy()

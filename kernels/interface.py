@@ -7,27 +7,26 @@ Arguments are valid by the time they get here, so a back end checks only its own
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Array, HostMatrix
+from .arrays import Array, ArrayT, HostMatrix, VectorsT
 
 if TYPE_CHECKING:
     from .algebra import SparseAlgebra
 
-Scalars: TypeAlias = Any
-"""An `Array` of shape (k,): one number for each right-hand side."""
+Scalars: TypeAlias = Array
+"""Of shape (k,): one number for each right-hand side."""
 
-Vectors: TypeAlias = Any
-"""k vectors of length n, laid out as the back end likes. Only the back end looks inside, so a
-device whose kernels cannot write in place may use a holder and rebind what it holds."""
-
-Term: TypeAlias = tuple[Scalars | float, Vectors]
+Term: TypeAlias = tuple[ArrayT | float, VectorsT]
 """A coefficient and the vectors that it multiplies."""
 
-_Optional = TypeVar("_Optional", bound="Backend")
+IfAsked: TypeAlias = ArrayT | Any
+"""Sums if the caller asked for them, and else None, for which that caller need not check."""
+
+_Optional = TypeVar("_Optional", bound="Backend[Any, Any]")
 
 
 class Speeds(NamedTuple):
@@ -58,7 +57,7 @@ class FusedSteps(ABC):
         """Take `count` steps, and return what `Steps.run` would for the method's own."""
 
 
-class FusedCycles(FusedSteps):
+class FusedCycles(FusedSteps, Generic[VectorsT]):
     """GMRES from `x = 0`, with `x` and the basis `V` kept by the device. No `run` spans two cycles.
 
     Each step reports its coefficients, and the squared norm of what is left. `weights` is a host
@@ -73,11 +72,11 @@ class FusedCycles(FusedSteps):
         """
 
     @abstractmethod
-    def solution(self, weights: NDArray[Any]) -> Vectors:
+    def solution(self, weights: NDArray[Any]) -> VectorsT:
         """`x + D V weights`."""
 
 
-class Packed(ABC):
+class Packed(ABC, Generic[ArrayT, VectorsT]):
     """An immutable matrix, resident on one device in the layout that is fastest there."""
 
     shape: tuple[int, int]
@@ -91,26 +90,26 @@ class Packed(ABC):
 
     @abstractmethod
     def multiply(
-        self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
-    ) -> Array:
+        self, dense: ArrayT, out: ArrayT | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> ArrayT:
         """Return `alpha A dense + beta out` for `dense` of shape (n,) or (n, k).
 
         `dense` and `out` have the type of the result, to which the stored values can be promoted.
         The result goes into `out` if that is given. With `beta == 0`, `out` is not read.
         """
 
-    def multiply_batch(self, dense: Array) -> Array:
+    def multiply_batch(self, dense: ArrayT) -> ArrayT:
         """Return `A dense` for `dense` of shape (batch, n, k)."""
         batch, n, k = dense.shape
         product = self.multiply(dense.swapaxes(0, 1).reshape(n, batch * k))
         return product.reshape(self.shape[0], batch, k).swapaxes(0, 1)
 
     @abstractmethod
-    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
+    def apply(self, x: VectorsT, out: VectorsT, against: VectorsT | None = None) -> IfAsked[ArrayT]:
         """`out = A x`, returning `againstᴴ out` when `against` is given."""
 
     def fuse_cg(
-        self, x: Vectors, r: Vectors, diagonal: Vectors | None, goal: float
+        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
     ) -> FusedSteps | None:
         """CG from `x = 0` and its residual `r`, if the device has quicker steps for it.
 
@@ -120,22 +119,26 @@ class Packed(ABC):
         return None
 
     def fuse_bicgstab(
-        self, x: Vectors, r: Vectors, diagonal: Vectors | None, goal: float
+        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
     ) -> FusedSteps | None:
         """As `fuse_cg`, for BiCGSTAB. Each step reports `‖r‖²`, the next rho, alpha and omega."""
         return None
 
     def fuse_minres(
-        self, x: Vectors, r: Vectors, diagonal: Vectors | None, goal: float
+        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
     ) -> FusedSteps | None:
         """As `fuse_cg`, for MINRES. Each step reports `‖r‖²`, beta², 1 / gamma, the first beta²."""
         return None
 
-    def fuse_gmres(self, b: Vectors, diagonal: Vectors | None, restart: int) -> FusedCycles | None:
+    def fuse_gmres(
+        self, b: VectorsT, diagonal: VectorsT | None, restart: int
+    ) -> FusedCycles[VectorsT] | None:
         """GMRES on `A D`, if the device takes whole cycles faster than `fuse_arnoldi`'s steps."""
         return None
 
-    def fuse_arnoldi(self, basis: Sequence[Vectors], diagonal: Vectors | None) -> FusedSteps | None:
+    def fuse_arnoldi(
+        self, basis: Sequence[VectorsT], diagonal: VectorsT | None
+    ) -> FusedSteps | None:
         """Arnoldi's method on `A D`, if the device has quicker steps for it.
 
         Cycles of `len(basis) - 1` steps start from whatever `basis[0]` then holds, and no `run`
@@ -144,7 +147,7 @@ class Packed(ABC):
         return None
 
     @abstractmethod
-    def with_values(self, values: NDArray[Any]) -> "Packed":
+    def with_values(self, values: NDArray[Any]) -> "Packed[ArrayT, VectorsT]":
         """The same pattern with other values, flat and in the order of the host matrix's."""
 
     @abstractmethod
@@ -152,7 +155,7 @@ class Packed(ABC):
         """A new copy of the host matrix that was packed, entry for entry."""
 
 
-class Steps(ABC):
+class Steps(ABC, Generic[ArrayT, VectorsT]):
     """What a Krylov method iterates with. Each of the k right-hand sides has its own scalars."""
 
     steps_per_read: int = 1
@@ -161,35 +164,38 @@ class Steps(ABC):
     # Moving arrays
 
     @abstractmethod
-    def to_device(self, array: Any) -> Array:
+    def to_device(self, array: Array) -> ArrayT:
         """A NumPy array or a torch tensor as an array of this device, shared where possible."""
 
     @abstractmethod
-    def to_host(self, array: Array) -> NDArray[Any]:
+    def to_host(self, array: ArrayT) -> NDArray[Any]:
         """An array of this device as a NumPy array, shared where possible."""
 
-    def positions(self, indices: NDArray[Any]) -> Array:
+    def positions(self, indices: NDArray[Any]) -> ArrayT:
         """Row numbers, in the form in which they index this device's arrays."""
         return self.to_device(indices.astype(np.int64))
 
-    def columns(self, vectors: Vectors) -> Array:
+    def columns(self, vectors: VectorsT) -> ArrayT:
         """The vectors as the columns of an (n, k) view, valid until a step next writes them."""
-        return vectors.T
+        return cast(ArrayT, vectors).T
 
     @abstractmethod
-    def adopt(self, rows: NDArray[Any]) -> Vectors:
-        """The rows of a C-ordered (k, n) array, which the caller gives up."""
+    def adopt(self, rows: Array) -> VectorsT:
+        """The rows of a C-ordered (k, n) array, which the caller gives up.
+
+        It is NumPy's, or the device's own if its `Vectors` are (k, n) arrays.
+        """
 
     @abstractmethod
-    def fetch(self, vectors: Vectors) -> NDArray[Any]:
+    def fetch(self, vectors: VectorsT) -> NDArray[Any]:
         """The vectors as the rows of a (k, n) array, valid until they are next written."""
 
     @abstractmethod
-    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> Vectors:
+    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> VectorsT:
         """k new vectors of n zeros."""
 
     @abstractmethod
-    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Sequence[Vectors]:
+    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Sequence[VectorsT]:
         """Room for `size` `Vectors`, each to be written before it is read."""
 
     def whole_length(self, n: int) -> int:
@@ -197,19 +203,19 @@ class Steps(ABC):
         return n
 
     @abstractmethod
-    def clear(self, vectors: Vectors, index: int) -> None:
+    def clear(self, vectors: VectorsT, index: int) -> None:
         """Set one of the k vectors to zero."""
 
-    def run(self, steps: Iterator[Sequence[Array]], count: int) -> list[list[Any]]:
+    def run(self, steps: Iterator[Sequence[ArrayT]], count: int) -> list[list[Any]]:
         """Take `count` steps, then wait once and return the arrays that each yielded, as lists."""
         launched = list(islice(steps, count))
         return [[self.to_host(array).tolist() for array in step] for step in launched]
 
-    def replay(self, steps: Iterator[Sequence[Array]], period: int) -> FusedSteps | None:
+    def replay(self, steps: Iterator[Sequence[ArrayT]], period: int) -> FusedSteps | None:
         """A quicker `run`, if there is one, for steps whose launches repeat after `period`."""
         return None
 
-    def carry(self, old: tuple[Scalars, ...], new: tuple[Scalars, ...]) -> tuple[Scalars, ...]:
+    def carry(self, old: tuple[ArrayT, ...], new: tuple[ArrayT, ...]) -> tuple[ArrayT, ...]:
         """Hand scalars on to the next step: in the `old` ones' memory, so that steps can replay."""
         for kept, value in zip(old, new, strict=True):
             kept[...] = value
@@ -218,7 +224,7 @@ class Steps(ABC):
     # Vector steps. An output may be one of the inputs. Squared norms are real.
 
     @abstractmethod
-    def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
+    def ratio(self, numerator: ArrayT | float, denominator: ArrayT) -> ArrayT:
         """`numerator / denominator`, or 0 where the denominator is 0.
 
         Steps taken after an exact answer is reached therefore change nothing. A subnormal one must
@@ -226,17 +232,19 @@ class Steps(ABC):
         """
 
     @abstractmethod
-    def dot(self, x: Vectors, y: Vectors) -> Scalars:
+    def dot(self, x: VectorsT, y: VectorsT) -> ArrayT:
         """`xᴴ y`."""
 
     @abstractmethod
-    def axpby(self, out: Vectors, *terms: Term, norm: bool = False) -> Scalars:
+    def axpby(
+        self, out: VectorsT, *terms: Term[ArrayT, VectorsT], norm: bool = False
+    ) -> IfAsked[ArrayT]:
         """`out = Σ coefficient · vectors` over one to three terms; return `‖out‖²` if `norm`."""
 
     @abstractmethod
     def scale_rows(
-        self, diagonal: Vectors, x: Vectors, out: Vectors, against: Vectors | None = None
-    ) -> Scalars | None:
+        self, diagonal: VectorsT, x: VectorsT, out: VectorsT, against: VectorsT | None = None
+    ) -> IfAsked[ArrayT]:
         """`out = D x`, returning `againstᴴ out` when that is given. `diagonal` has k = 1.
 
         On a device with double precision, `x` and `out` may differ in theirs.
@@ -244,27 +252,27 @@ class Steps(ABC):
 
     @abstractmethod
     def cg_residual(
-        self, r: Vectors, q: Vectors, alpha: Scalars, diagonal: Vectors | None
-    ) -> tuple[Scalars, Scalars]:
+        self, r: VectorsT, q: VectorsT, alpha: ArrayT, diagonal: VectorsT | None
+    ) -> tuple[ArrayT, ArrayT]:
         """`r -= alpha q`, returning `‖r‖²` and `Re rᴴ D r`. No `diagonal` means `D = I`."""
 
     @abstractmethod
     def cg_direction(
         self,
-        x: Vectors,
-        p: Vectors,
-        z: Vectors,
-        alpha: Scalars,
-        beta: Scalars,
-        diagonal: Vectors | None,
+        x: VectorsT,
+        p: VectorsT,
+        z: VectorsT,
+        alpha: ArrayT,
+        beta: ArrayT,
+        diagonal: VectorsT | None,
     ) -> None:
         """`x += alpha p`, then `p = D z + beta p`. No `diagonal` means `D = I`."""
 
     @abstractmethod
-    def project(self, basis: Sequence[Vectors], count: int) -> Array:
+    def project(self, basis: Sequence[VectorsT], count: int) -> ArrayT:
         """With `V = basis[:count]`, return `Vᴴ [basis[count - 1], basis[count]]`: (k, count, 2)."""
 
-    def substitute(self, inverse: Array, products: Array) -> Array:
+    def substitute(self, inverse: ArrayT, products: ArrayT) -> ArrayT:
         """Return `(I + L)⁻¹ Vᴴ w` from what `project` gave, L being the strict lower part of `VᴴV`.
 
         `inverse`, (k, size, size), starts as the identity. Each call adds a row of `(I + L)⁻¹`.
@@ -275,11 +283,11 @@ class Steps(ABC):
         return (inverse[:, : j + 1, : j + 1] @ products[:, :, 1:])[:, :, 0]
 
     @abstractmethod
-    def accumulate(self, out: Vectors, basis: Sequence[Vectors], weights: Array) -> Scalars:
+    def accumulate(self, out: VectorsT, basis: Sequence[VectorsT], weights: ArrayT) -> ArrayT:
         """`out += Σ weights[:, j] · basis[j]` for weights of shape (k, count); return `‖out‖²`."""
 
 
-class Backend(Steps):
+class Backend(Steps[ArrayT, VectorsT]):
     """One device, with all that products and solves need. `optional` has what else it may offer."""
 
     name: str
@@ -291,7 +299,7 @@ class Backend(Steps):
     """Whether `Vectors` are (k, n) tensors, in double precision too. A solve with one of this
     device's Operators then has its true residual computed here, and never visits the host."""
 
-    algebra: "SparseAlgebra | None" = None
+    algebra: "SparseAlgebra[ArrayT] | None" = None
     """Operations between sparse matrices. Without them, set-up runs on the host's cores."""
 
     def siblings(self) -> list[str]:
@@ -303,18 +311,20 @@ class Backend(Steps):
         """The type in which a system of type `dtype` is iterated; refinement recovers the rest."""
 
     @abstractmethod
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(
+        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+    ) -> Packed[ArrayT, VectorsT]:
         """Copy `matrix` to the device, as `dtype` if that is given.
 
         With `layout="auto"` the back end chooses. Otherwise `layout` is `matrix.format`, and the
         caller wants that family of kernels.
         """
 
-    def is_native(self, array: Any) -> bool:
+    def is_native(self, array: object) -> bool:
         """Whether a caller's array must skip NumPy, being on a device or of a type it lacks."""
         return False
 
-    def like(self, given: Any, array: Array) -> Any:
+    def like(self, given: object, array: ArrayT) -> Any:
         """An array of this device as the kind of array that `given` is, and where that lies."""
         return array
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Array, HostMatrix
-from .interface import Backend, Packed, Vectors
+from .arrays import Array, ArrayT, HostMatrix, VectorsT
+from .interface import Backend, Packed
 from .masks import TiledMask
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-class Pattern(ABC):
+class Pattern(ABC, Generic[ArrayT]):
     """Where a matrix's values lie, for products whose values change from call to call.
 
     Every array has a leading batch axis of one length, whose stride may be 0. Values are flat and
@@ -32,19 +32,19 @@ class Pattern(ABC):
 
     @property
     @abstractmethod
-    def T(self) -> Pattern:
+    def T(self) -> Pattern[ArrayT]:
         """The transpose, which takes its values in the same order. Made once, at first use."""
 
     @abstractmethod
-    def multiply(self, values: Array, dense: Array) -> Array:
+    def multiply(self, values: ArrayT, dense: ArrayT) -> ArrayT:
         """`A dense`, from `values` (batch, stored) and `dense` (batch, n, k)."""
 
     @abstractmethod
-    def sample(self, left: Array, right: Array) -> Array:
+    def sample(self, left: ArrayT, right: ArrayT) -> ArrayT:
         """`left rightᵀ` at the stored positions, from (batch, m, k) and (batch, n, k)."""
 
 
-class BlockBackend(Backend):
+class BlockBackend(Backend[ArrayT, Any]):
     """Dense products of `Vectors` in double precision, which here are (k, n) arrays.
 
     A slice of their rows is `Vectors` too.
@@ -53,15 +53,15 @@ class BlockBackend(Backend):
     feature = "eigsh, svds and lstsq"
 
     @abstractmethod
-    def gram(self, x: Vectors, y: Vectors) -> NDArray[Any]:
+    def gram(self, x: ArrayT, y: ArrayT) -> NDArray[Any]:
         """The host matrix of every `x[i]ᴴ y[j]`."""
 
     @abstractmethod
-    def combine(self, out: Vectors, x: Vectors, weights: NDArray[Any]) -> None:
+    def combine(self, out: ArrayT, x: ArrayT, weights: NDArray[Any]) -> None:
         """`out[j] = Σ weights[i, j] x[i]`, for host weights. `out` may be a slice of `x`."""
 
 
-class TensorBackend(Backend):
+class TensorBackend(Backend[ArrayT, VectorsT]):
     """Products whose values change from call to call, as in training."""
 
     feature = "sampled or differentiable products"
@@ -70,10 +70,10 @@ class TensorBackend(Backend):
     """Where torch keeps this device's tensors."""
 
     @abstractmethod
-    def pattern(self, packed: Packed) -> Pattern:
+    def pattern(self, packed: Packed[ArrayT, VectorsT]) -> Pattern[ArrayT]:
         """The pattern of a matrix that this back end packed."""
 
-    def pattern_of(self, matrix: HostMatrix) -> Pattern:
+    def pattern_of(self, matrix: HostMatrix) -> Pattern[ArrayT]:
         """The pattern of a host matrix that the caller gives up, in the layout of its format."""
         return self.pattern(self.pack(matrix, np.dtype(np.float32), matrix.format))
 
@@ -135,7 +135,7 @@ class Attention(ABC):
         """
 
 
-class AttentionBackend(TensorBackend):
+class AttentionBackend(TensorBackend[ArrayT, VectorsT]):
     """Block-sparse attention."""
 
     feature = "attention"
@@ -161,7 +161,7 @@ class Costs(NamedTuple):
     """The fewest seconds of work for which sharing is known, or expected, to pay."""
 
 
-class ShardBackend(TensorBackend):
+class ShardBackend(TensorBackend[ArrayT, VectorsT]):
     """A device that can hold one shard of a matrix or a mask."""
 
     feature = "sharding"
@@ -180,12 +180,12 @@ class ShardBackend(TensorBackend):
         seconds = time.perf_counter() - start
         return result, lambda: seconds
 
-    def receive(self, array: Any) -> Array:
+    def receive(self, array: Array) -> ArrayT:
         """`to_device`, also for an array of a sibling if this device `copies_to_siblings`."""
         return self.to_device(array)
 
 
-class RankBackend(Backend):
+class RankBackend(Backend[ArrayT, VectorsT]):
     """A device on which one rank of a distributed solve can run."""
 
     feature = "ranks"

@@ -4,21 +4,21 @@ Its vectors are the rows of NumPy arrays, or of tensors where the device itself 
 """
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypeIs
 
-from sparsekit.kernels.arrays import dtype_of
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Array, Vectors, as_tensor, dtype_of
+from sparsekit.kernels.interface import Backend
 from sparsekit.kernels.optional import TensorBackend
 from sparsekit.kernels.runtime.copying import flat_copy
 
-Rows: TypeAlias = Any
-"""A NumPy array or a tensor."""
+Rows: TypeAlias = Array
 
 
-def is_on_host(rows: Rows) -> bool:
+def is_on_host(rows: Rows) -> TypeIs[NDArray[Any]]:
     """Whether `rows` is a NumPy array."""
     return isinstance(rows, np.ndarray)
 
@@ -37,14 +37,16 @@ def reciprocal(rows: Rows, numerator: float = 1) -> Rows:
 
 def to_host(rows: Rows) -> NDArray[Any]:
     """`rows` as a NumPy array."""
-    return np.asarray(rows if is_on_host(rows) else rows.numpy(force=True))
+    return np.asarray(rows if is_on_host(rows) else as_tensor(rows).numpy(force=True))
 
 
 def beside(rows: Rows, array: Rows) -> Rows:
     """`array` as the kind of array that `rows` is, on the same device."""
     if is_on_host(rows):
         return to_host(array)
-    return sys.modules["torch"].as_tensor(array, device=rows.device)
+    import torch
+
+    return torch.as_tensor(array, device=rows.device)
 
 
 def adopted(backend: Backend, rows: Rows, dtype: np.dtype[Any]) -> Vectors:
@@ -58,9 +60,14 @@ def uniform_beside(rows: Rows, shape: tuple[int, ...], seed: int) -> Rows:
     """Random doubles between -0.5 and 0.5, which are the same every time."""
     if is_on_host(rows):
         return np.random.default_rng(seed).random(shape) - 0.5
-    torch = sys.modules["torch"]
+    import torch
+
     generator = torch.Generator(rows.device).manual_seed(seed)
-    return rows.new_empty(shape, dtype=torch.float64).uniform_(-0.5, 0.5, generator=generator)
+    return (
+        as_tensor(rows)
+        .new_empty(shape, dtype=torch.float64)
+        .uniform_(-0.5, 0.5, generator=generator)
+    )
 
 
 def sizes_of(rows: Rows) -> Rows:
@@ -83,6 +90,10 @@ def single_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
 
 
+@overload
+def cast(rows: NDArray[Any], dtype: np.dtype[Any], copy: bool = ...) -> NDArray[Any]: ...
+@overload
+def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = ...) -> Rows: ...
 def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = False) -> Rows:
     """`rows` in C order and of type `dtype`: the same memory if it is so already, unless `copy`."""
     if is_on_host(rows):
@@ -91,16 +102,18 @@ def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = False) -> Rows:
         return rows.astype(dtype, order="C", copy=False)
     torch = sys.modules["torch"]
     form = torch.contiguous_format
-    return rows.to(getattr(torch, dtype.name), copy=copy, memory_format=form).contiguous()
+    return (
+        as_tensor(rows).to(getattr(torch, dtype.name), copy=copy, memory_format=form).contiguous()
+    )
 
 
 def copy_of(rows: Rows) -> Rows:
     """A copy, on the same device."""
-    return flat_copy(rows).reshape(rows.shape) if is_on_host(rows) else rows.clone()
+    return flat_copy(rows).reshape(rows.shape) if is_on_host(rows) else as_tensor(rows).clone()
 
 
 def zeros_like(rows: Rows, dtype: np.dtype[Any]) -> Rows:
     """Zeros in C order and of type `dtype`, on the device of `rows`."""
     if is_on_host(rows):
         return np.zeros(rows.shape, dtype)
-    return rows.new_zeros(rows.shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    return as_tensor(rows).new_zeros(rows.shape, dtype=getattr(sys.modules["torch"], dtype.name))

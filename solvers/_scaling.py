@@ -5,14 +5,15 @@ import sys
 from typing import Any, Final, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg.blas import dnrm2, dznrm2
 
-from sparsekit.kernels.arrays import dtype_of
+from sparsekit.kernels.arrays import as_tensor, dtype_of
 from sparsekit.kernels.host import survey
 
 from ._rows import Rows, is_on_host
 
-_Kind = TypeVar("_Kind", bound=Rows)
+_Kind = TypeVar("_Kind", NDArray[Any], Rows, float)
 # Two to this power, and its reciprocal, are normal numbers even in single precision.
 _SAFE_POWER: Final = 126
 
@@ -26,7 +27,7 @@ def norm(vector: Rows) -> float:
         if is_safe_norm(size) or not 0 < (most := largest(vector)) < math.inf:
             return size
         power = exponent(most)
-        scaled = scale_by(vector.to(double, copy=True), -power)
+        scaled = scale_by(as_tensor(vector).to(double, copy=True), -power)
         return scale_by(float(torch.linalg.vector_norm(scaled)), power)
     if not vector.size:
         return 0.0

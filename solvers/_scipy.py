@@ -24,6 +24,7 @@ from ._driver.refinement import Column, Progress, Refinement
 from ._driver.run import Setup
 from ._methods import CG, GMRES, MINRES, BiCGSTAB, Krylov
 from ._result import Status
+from ._rows import Rows, cast
 from ._scaling import norm
 from ._systems.base import System
 from ._systems.resident import ResidentSystem
@@ -256,10 +257,11 @@ class _Problem:
         if rhs.size != self.A.n:
             raise ValueError(f"b has shape {rhs.shape}; for several columns, use sparsekit.solve")
         dtype = _arguments.solution_dtype(self.A, self.M, rhs)
-        self.b = _arguments.as_rows(rhs).astype(dtype, copy=False)
+        self.b = np.asarray(_arguments.as_rows(rhs), dtype)
         if isinstance(x0, str) and x0 == "Mb":
             x0 = self._precondition(self.b)[0]
-        self.x = _arguments.first_guess(x0 if x0 is None else as_array("x0", x0), rhs, dtype)
+        x0 = x0 if x0 is None else as_array("x0", x0)
+        self.x = np.asarray(_arguments.first_guess(x0, rhs, dtype))
 
     def limit(self, maxiter: int | None) -> int:
         return _arguments.count("maxiter", 10 * self.A.n if maxiter is None else maxiter, 0)
@@ -290,10 +292,11 @@ class _Problem:
             work.finish()
         return work.columns[0]
 
-    def _precondition(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def _precondition(self, rows: Rows) -> Rows:
         if self.M is None:
             return rows
-        return self.M.product(rows.astype(self.x.dtype, copy=False)).astype(rows.dtype, copy=False)
+        product: Rows = self.M.product(cast(rows, self.x.dtype))
+        return cast(product, rows.dtype)
 
     def _setup(self, method: Callable[..., Krylov], from_the_left: bool) -> Setup:
         A, M, backend = self.A, self.M, self.backend
@@ -316,5 +319,5 @@ def _shifted(A: System, shift: float) -> System:
     return _matrix_free(A, lambda v: A.product(v[None])[0] - shift * v)
 
 
-def _matrix_free(A: System, matvec: Callable[[NDArray[Any]], NDArray[Any]]) -> System:
+def _matrix_free(A: System, matvec: Callable[[Rows], Rows]) -> System:
     return as_system("A", LinearOperator((A.n, A.n), matvec, dtype=A.dtype))

@@ -81,7 +81,7 @@ class _Format:
 
     def to_scipy(self, copy: bool = False) -> Any:
         """Return SciPy's own sparse array of this format, on the same memory unless `copy`."""
-        return plain(self, copy)
+        return plain(self, copy)  # type: ignore[arg-type]
 
     def to_torch(self) -> Any:
         """Return a copy as a torch sparse tensor of this format, sorted and without duplicates."""

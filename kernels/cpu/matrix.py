@@ -14,7 +14,7 @@ from .krylov.launch import SmallCG
 from .vector.kernels import sum_tasks
 
 
-class CpuMatrix(Packed):
+class CpuMatrix(Packed[NDArray[Any], NDArray[Any]]):
     """A matrix in host memory. Its values may be of a narrower kernel type than its operands."""
 
     work: int

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .. import host
 from ..arrays import HostMatrix, with_data
-from ..interface import Packed, Scalars, Vectors
+from ..interface import Packed
 from ..runtime.copying import flat_copy
 from ..runtime.operands import KERNEL_DTYPES, for_kernels
 from .bsr.launch import Bsr
@@ -19,7 +19,9 @@ from .csr.layout import slice_rows
 _WORTH_INSPECTING: Final = 2_000
 
 
-def pack(matrix: HostMatrix, dtype: np.dtype[Any], layout: str) -> Packed:
+def pack(
+    matrix: HostMatrix, dtype: np.dtype[Any], layout: str
+) -> Packed[NDArray[Any], NDArray[Any]]:
     """A copy of a valid CSR or BSR matrix with values of type `dtype`."""
     if dtype != matrix.dtype:
         _check_holds(dtype, matrix.data)
@@ -62,7 +64,7 @@ def _check_holds(dtype: np.dtype[Any], values: NDArray[Any]) -> None:
         )
 
 
-class Unpacked(Packed):
+class Unpacked(Packed[NDArray[Any], NDArray[Any]]):
     """Integers, booleans or extended precision, which no layout holds, kept as SciPy has them."""
 
     def __init__(self, matrix: HostMatrix) -> None:
@@ -82,7 +84,9 @@ class Unpacked(Packed):
     ) -> NDArray[Any]:
         return host.multiply(self._matrix, dense, out, alpha, beta)
 
-    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
+    def apply(
+        self, x: NDArray[Any], out: NDArray[Any], against: NDArray[Any] | None = None
+    ) -> NDArray[Any] | None:
         raise TypeError(f"solvers iterate in floating point, not in {self.dtype}")
 
     def with_values(self, values: NDArray[Any]) -> "Unpacked":

@@ -41,7 +41,13 @@ _LINK_RATE: Final = 25e9
 _SHARD_SECONDS: Final = 60e-6
 
 
-class CudaBackend(CudaSteps, CudaBlocks, AttentionBackend, RankBackend, ShardBackend):
+class CudaBackend(
+    CudaSteps,
+    CudaBlocks,
+    AttentionBackend[Tensor, Tensor],
+    RankBackend[Tensor, Tensor],
+    ShardBackend[Tensor, Tensor],
+):
     """Triton kernels, queued on the caller's current stream."""
 
     has_true_residuals = copies_to_siblings = has_graphs = True
@@ -89,10 +95,12 @@ class CudaBackend(CudaSteps, CudaBlocks, AttentionBackend, RankBackend, ShardBac
     def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return dtype
 
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(
+        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+    ) -> Packed[Tensor, Tensor]:
         return pack(self._device, matrix, dtype)
 
-    def pattern(self, packed: Packed) -> Pattern:
+    def pattern(self, packed: Packed[Tensor, Tensor]) -> Pattern[Tensor]:
         assert isinstance(packed, CudaMatrix)
         return packed.pattern
 

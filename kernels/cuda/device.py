@@ -1,11 +1,12 @@
 """Finding a GPU, or saying what is missing."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from ..interface import Backend
 
 
-def open_backend(kind: str, index: int) -> Backend:
+def open_backend(kind: str, index: int) -> Backend[Any, Any]:
     """GPU `index`, or under `TRITON_INTERPRET=1` a stand-in that works on host memory."""
     if missing := [name for name in ("torch", "triton", "ml_dtypes") if not find_spec(name)]:
         raise ModuleNotFoundError(

@@ -4,12 +4,11 @@ from functools import partial
 from typing import Any, Final
 
 import numpy as np
-import scipy.sparse
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..arrays import HostMatrix
+from ..arrays import HostMatrix, csr_array
 from ..interface import FusedSteps, Packed
 from .csr.launch import SlicedPattern
 from .krylov.launch import FusedArnoldi, FusedCG, ResidentCG, most_resident_slices
@@ -24,7 +23,7 @@ DTYPES: Final[dict[str, torch.dtype]] = {
 }
 
 
-class CudaMatrix(Packed):
+class CudaMatrix(Packed[Tensor, Tensor]):
     """The values are `given` flat, on the device, and are never written again.
 
     A matrix that came in blocks has an `structure`, which is the host matrix without its values.
@@ -123,7 +122,7 @@ class CudaMatrix(Packed):
         data = download(values.to(torch.promote_types(values.dtype, torch.float32)))
         if structure is None:
             assert isinstance(pattern, SlicedPattern)
-            return scipy.sparse.csr_array((data, *map(download, pattern.structure())), self.shape)
+            return csr_array((data, *map(download, pattern.structure())), self.shape)
         arrays = data.reshape(structure.data.shape), structure.indices, structure.indptr
         return type(structure)(arrays, self.shape, copy=True)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algebra import StoredMatrix
-from ..arrays import Array, HostMatrix, dtype_of
+from ..arrays import Array, HostMatrix, as_tensor, dtype_of
 from .bsr.launch import BlockPattern
 from .bsr.layout import Blocks
 from .csr.indexing import by_rows, expanded, index_dtype, transposed
@@ -78,8 +78,7 @@ def _resident(array: Array, device: torch.device) -> Tensor:
     """A contiguous tensor, on the caller's own memory if that is the device's."""
     if isinstance(array, np.ndarray):
         return upload(array, device)
-    tensor: Tensor = array.to(device)
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    return as_tensor(array).to(device).resolve_conj().resolve_neg().contiguous()
 
 
 def _table(array: Array, device: torch.device) -> Tensor:

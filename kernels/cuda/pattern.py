@@ -16,7 +16,7 @@ _Plan = TypeVar("_Plan")
 _MOST_PLANS: Final = 256
 
 
-class CudaPattern(Pattern):
+class CudaPattern(Pattern[Tensor]):
     """A pattern on one GPU. Operands are (n,), (n, k) or (batch, n, k), with any strides."""
 
     layout: str

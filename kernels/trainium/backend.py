@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from .. import get_backend
 from ..arrays import Array, HostMatrix, dtype_of, is_bfloat16
 from ..interchange import BFLOAT16, FLOAT32, to_numpy, to_torch
-from ..interface import Backend, Packed, Speeds
+from ..interface import Packed, Speeds
 from ..masks import TiledMask
 from ..optional import (
     Attention,
@@ -31,14 +31,20 @@ from .hardware import (
 )
 from .sddmm.launch import NeuronPattern
 from .vector.launch import VectorSteps
+from .vector.layout import PaddedVectors
 
 
-def open_backend(kind: str, index: int) -> Backend:
+def open_backend(kind: str, index: int) -> "NeuronBackend":
     """Logical core `index` of the chip, or of the emulator."""
     return NeuronBackend(open_neuron_core(index) if kind == "neuron" else open_emulated_core(index))
 
 
-class NeuronBackend(VectorSteps, AttentionBackend, RankBackend, ShardBackend):
+class NeuronBackend(
+    VectorSteps,
+    AttentionBackend[Array, PaddedVectors],
+    RankBackend[Array, PaddedVectors],
+    ShardBackend[Array, PaddedVectors],
+):
     """NKI kernels on one logical core. Solvers iterate in float32."""
 
     # Those of grids, whose steps are fused and gather nothing.
@@ -71,10 +77,12 @@ class NeuronBackend(VectorSteps, AttentionBackend, RankBackend, ShardBackend):
         packing.check_real(self._core, dtype)
         return FLOAT32
 
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(
+        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+    ) -> Packed[Array, PaddedVectors]:
         return packing.pack(self._core, matrix, dtype, layout)
 
-    def pattern(self, packed: Packed) -> Pattern:
+    def pattern(self, packed: Packed[Array, PaddedVectors]) -> Pattern[Array]:
         return NeuronPattern(self._core, packed)
 
     def attention(self, mask: TiledMask) -> Attention:

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from .. import get_backend
-from ..interface import Backend
 from .backend import NeuronBackend
 from .discovery import sdk_kernels
 from .simulated import SimulatedCore
@@ -31,7 +30,7 @@ _REMEDY = "It needs nki and neuronx-cc from Neuron SDK 2.33 or later, but no chi
 
 
 @contextmanager
-def compile_only(device: str | None) -> Iterator[Backend]:
+def compile_only(device: str | None) -> Iterator[NeuronBackend]:
     """The emulator's back end, whose every new launch is first compiled for `device`.
 
     A kernel that does not compile raises the compiler's error from its launch.

@@ -30,7 +30,7 @@ class Fallback(NamedTuple):
     pack: Callable[[LogicalCore, HostMatrix, np.dtype[Any], str], "NeuronMatrix"]
 
 
-class NeuronMatrix(Packed):
+class NeuronMatrix(Packed[Array, PaddedVectors]):
     """A packed matrix. It owns `matrix`, a host copy whose values it rounds to `dtype`."""
 
     def __init__(

@@ -74,7 +74,7 @@ class SimulatedCore(LogicalCore):
             return _resident(results, self.name)
         return tuple(_resident(result, self.name) for result in results)
 
-    def _contiguous(self, array: Array) -> NDArray[Any]:
+    def _contiguous(self, array: NDArray[Any]) -> NDArray[Any]:
         """Torch has to copy a view, unless it is contiguous from the start of its storage."""
         storage = array
         while isinstance(storage.base, np.ndarray):
@@ -84,7 +84,7 @@ class SimulatedCore(LogicalCore):
         return np.ascontiguousarray(array)
 
 
-def _resident(array: NDArray[Any], device: str) -> Array:
+def _resident(array: NDArray[Any], device: str) -> NDArray[Any]:
     resident = array.view(SimulatedArray)
     resident.device = device
     return resident

@@ -5,8 +5,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit.kernels.arrays import dtype_of
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Vectors, dtype_of
 
 from .._driver.run import Setup
 from .._methods.diagonal import Diagonal

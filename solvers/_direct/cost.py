@@ -6,10 +6,9 @@ The rates were measured on a Zen 5 core with AVX-512.
 from typing import Any, Final, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.arrays import HostMatrix, csr_array
 from sparsekit.kernels.runtime.jit import compiled
 from sparsekit.kernels.runtime.pool import get_num_threads
 from sparsekit.kernels.runtime.simd import raw
@@ -82,7 +81,7 @@ def _unshuffled(matrix: HostMatrix) -> HostMatrix:
     is_peak = sizes == peaks[owners]
     places[owners[is_peak]] = matrix.indices[is_peak]
     edges = np.ones(matrix.nnz, bool), (places[owners], matrix.indices)
-    graph = scipy.sparse.csr_array(edges, matrix.shape)
+    graph = csr_array(edges, matrix.shape)
     return graph + graph.T
 
 

@@ -112,7 +112,8 @@ class ConvergenceTest:
         """`r`, less the rounding errors that would swamp the rest. Zero if there is no rest."""
         *_, sizes = self._sizes(x)
         is_real = abs(r) > self._noise / 2 * sizes
-        return r * (is_real | (abs(r) <= 10 * self._system.norm(r * is_real)))
+        kept: Rows = is_real | (abs(r) <= 10 * self._system.norm(r * is_real))
+        return r * kept
 
     def rounding_level(self, x: Rows) -> float:
         """The norm of a residual that rounding can explain."""

@@ -129,7 +129,7 @@ class Refinement:
             raise ValueError("the norm of b overflows double precision; scale the system down")
         if 0 in b_norms:
             self.x[[size == 0 for size in b_norms]] = 0
-        self._residuals = self._true_residuals(slice(None))
+        self._residuals: Rows | None = self._true_residuals(slice(None))
         for j, b_norm in enumerate(b_norms):
             self._start(j, b_norm, self._residuals[j])
 

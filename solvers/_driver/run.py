@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Final, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend
@@ -47,7 +48,7 @@ class Setup:
     """Makes the preconditioner for k right-hand sides. A run has its own, with work vectors."""
     left: Callable[[Rows], Rows] | None = None
     """A preconditioner on the left, which `A` includes, to apply to the residuals before a run."""
-    exact: Callable[[Rows], Rows] | None = None
+    exact: Callable[[NDArray[Any]], NDArray[Any]] | None = None
     """Solves for rows on the host by the factors of `A`, which mostly leaves no run to be made."""
 
 
@@ -127,8 +128,9 @@ def run(
     finished: dict[int, Rows] = {}
 
     def corrections(copy: bool = True) -> Rows:
-        rows = method.solution()
-        rows = cast(rows if stays else beside(residuals, backend.fetch(rows)), outer_dtype, copy)
+        x = method.solution()
+        rows = backend.columns(x).T if stays else beside(residuals, backend.fetch(x))
+        rows = cast(rows, outer_dtype, copy)
         for j, row in enumerate(rows):
             scale_by(row, powers[j] + setup.A.power)
             if j in finished:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from sparsekit._core.memory import require_memory
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .._result import Status
 from .driver import Method, Monitor, Pairs
@@ -23,17 +23,18 @@ class Dense(Method):
     def __init__(
         self,
         space: Space,
-        multiply: Callable[[Vectors, Vectors], object],
+        multiply: Callable[[Array, Array], object],
         wanted: Wanted,
         inverse: Transform | None = None,
     ) -> None:
         self._space, self._multiply, self.wanted, self._inverse = space, multiply, wanted, inverse
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Vectors, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         space, inverse, known = self._space, self._inverse, len(locked.values)
         nbytes = 6 * space.n**2 * space.dtype.itemsize
         require_memory(nbytes, f"a dense problem of {space.n:,} unknowns", "ask for a smaller k")
-        V = space.backend.adopt(np.eye(space.n, dtype=space.dtype))
+        identity = np.eye(space.n, dtype=space.dtype)
+        V = space.backend.adopt(identity)
         if known:
             V = space.combined(V, scipy.linalg.qr(space.gram(V, self._weighted(locked.vectors)))[0])
             V = V[known:]
@@ -52,5 +53,5 @@ class Dense(Method):
         found = space.combined(images if inverse else V, S[:, best[best >= known] - known])
         return found, Status.CONVERGED
 
-    def _weighted(self, vectors: Vectors) -> Vectors:
+    def _weighted(self, vectors: Array) -> Array:
         return self._space.image(self._space.M, vectors)

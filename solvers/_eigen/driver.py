@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .. import _arguments
 from .._driver.progress import progress_bar
@@ -60,11 +60,11 @@ class Pairs(NamedTuple):
     """Approximate eigenpairs. `residuals` are in the units of the `values`."""
 
     values: NDArray[Any]
-    vectors: Vectors
+    vectors: Array
     residuals: NDArray[Any]
     sizes: NDArray[Any]
     """Those of the terms of each residual, to which its rounding error is proportional."""
-    partners: Vectors = None
+    partners: Array | None = None
     """The other side's singular vectors."""
 
 
@@ -79,7 +79,7 @@ class Problem(ABC):
         self.space, self.asymmetry, self.rounding = space, asymmetry, rounding_for(asymmetry)
 
     @abstractmethod
-    def extract(self, vectors: Vectors, wanted: Wanted) -> Pairs:
+    def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         """The best wanted pairs in the span of `vectors`, which it may change, measured."""
 
     def targets(self, pairs: Pairs, rtol: float) -> NDArray[Any]:
@@ -102,7 +102,7 @@ class Method(ABC):
     """The most copies of a repeated eigenvalue that one run is sure to find."""
 
     @abstractmethod
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Vectors, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         """Vectors that the `locked` ones lack, and how the run ended by its own estimates."""
 
     def count(self, low: float, high: float) -> int | None:

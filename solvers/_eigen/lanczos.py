@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .._result import Status
 from .driver import Method, Monitor, Pairs, Problem
@@ -35,7 +35,7 @@ class Transform(ABC):
         """Which of its own eigenvalues θ stand for the `wanted` ones."""
 
     @abstractmethod
-    def apply(self, x: Vectors, out: Vectors) -> None:
+    def apply(self, x: Array, out: Array) -> None:
         """`out` = the products."""
 
     def theta(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -72,7 +72,7 @@ class Lanczos(Method):
     def count(self, low: float, high: float) -> int | None:
         return self._transform.count(low, high)
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Vectors, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         op, space, b = self._transform, self._transform.space, int(self.width)
         known, most = op.theta(locked.values), basis_size(self.wanted.k, b)
         whole, first = space.empty(len(known) + most + b), len(known)

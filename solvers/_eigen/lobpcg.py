@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .._result import Status
 from .._systems.base import Action
@@ -46,7 +46,7 @@ class Lobpcg(Method):
         self._pencil, self._sign = pencil, sign
         self._precondition, self._patience = precondition, patience
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Vectors, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         pencil, space, k, sign = self._pencil, self._pencil.space, self.wanted.k, self._sign
         m, backend = block_size(k), space.backend
         # S holds X, P and W in turn. R holds images, and then residuals.

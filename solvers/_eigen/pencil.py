@@ -8,8 +8,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix
 from sparsekit.kernels.optional import BlockBackend
 
 from .._rows import Rows, adopted, double_of, sizes_of, to_host
@@ -48,7 +47,7 @@ class Pencil(Problem):
         self.least = float(ratios[ratios > 0].min()) if (ratios > 0).any() else 1.0
         """The size of the slightest row, as an eigenvalue. A larger one could be a penalty's."""
 
-    def extract(self, vectors: Vectors, wanted: Wanted) -> Pairs:
+    def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         space = self.space
         space.orthonormalise(vectors, 0)
         values, axes = np.linalg.eigh(space.gram(vectors, space.image(self.A, vectors)))
@@ -57,7 +56,7 @@ class Pencil(Problem):
         return self.judge(values[best], vectors, space.image(self.A, vectors))
 
     def judge(
-        self, values: NDArray[Any], vectors: Vectors, images: Vectors, work: Vectors = None
+        self, values: NDArray[Any], vectors: Array, images: Array, work: Array | None = None
     ) -> Pairs:
         """Measure the pairs, and turn their `images` under `A` into their residuals."""
         space, backend = self.space, self.space.backend
@@ -69,7 +68,7 @@ class Pencil(Problem):
         sizes = space.norms(work) / lengths + self.least + abs(values).max()
         return Pairs(values, vectors, residuals, sizes)
 
-    def normalised(self, vectors: Vectors) -> NDArray[Any]:
+    def normalised(self, vectors: Array) -> NDArray[Any]:
         """Host rows of length 1 in the inner product of the caller's own `M`."""
         rows = self.space.backend.fetch(vectors)
         return rows * 2.0 ** (self._powers[1] / 2) if self._powers[1] else rows
@@ -128,12 +127,12 @@ def _asymmetry(space: Space, action: Action) -> float:
 def _row_sizes(system: System, power: int) -> Rows:
     """The diagonal's if it is full, since `|A||v|` is no less than it makes in any units."""
     diagonal = system.diagonal
-    is_full = diagonal is not None and bool(diagonal.all())
-    return scale_by(sizes_of(diagonal if is_full else system.row_sizes), power)
+    sizes = diagonal if diagonal is not None and diagonal.all() else system.row_sizes
+    return scale_by(sizes_of(sizes), power)
 
 
 def _scaled_entries(system: System, power: int) -> HostMatrix:
     """Exactly Hermitian, or the factors would have no inertia."""
     matrix = system.entries()
-    half = sharing_indices(matrix, scale_by(matrix.data.copy(), power - 1))
+    half: HostMatrix = sharing_indices(matrix, scale_by(matrix.data.copy(), power - 1))
     return half + half.T.conj(copy=False)

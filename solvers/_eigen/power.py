@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Array, Vectors
+from sparsekit.kernels.interface import Backend
 
 from .. import _arguments
 from .._result import Status

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.memory import require_memory
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.optional import BlockBackend
 
 from .._result import Status
@@ -37,36 +37,37 @@ class Space:
         self.backend, self.n, self.dtype, self.M = backend, n, dtype, M
         self._draws = 0
 
-    def empty(self, k: int) -> Vectors:
+    def empty(self, k: int) -> Array:
         """Room for k vectors."""
-        vectors = self.backend.basis(1, k, self.n, self.dtype)[0]
+        vectors: Array = self.backend.basis(1, k, self.n, self.dtype)[0]
         if is_on_host(vectors):  # There it takes no memory until it is written.
             require_memory(vectors.nbytes, f"a basis of {k} vectors", "ask for a smaller k")
         return vectors
 
-    def random(self, k: int) -> Vectors:
+    def random(self, k: int) -> Array:
         """New ones at each call, and the same ones in each run."""
         self._draws += 1
         vectors = self.empty(k)
         vectors[...] = uniform_beside(vectors, (k, self.n), self._draws)
         return vectors
 
-    def join(self, *blocks: Vectors) -> Vectors:
+    def join(self, *blocks: Array) -> Array:
         """A new block of all these vectors."""
-        return namespace(blocks[0]).concatenate(blocks)
+        joined: Array = namespace(blocks[0]).concatenate(blocks)
+        return joined
 
-    def take(self, vectors: Vectors, rows: NDArray[Any]) -> Vectors:
+    def take(self, vectors: Array, rows: NDArray[Any]) -> Array:
         """A copy of some of the vectors."""
         return vectors[self.backend.positions(rows)]
 
-    def combined(self, vectors: Vectors, weights: NDArray[Any]) -> Vectors:
+    def combined(self, vectors: Array, weights: NDArray[Any]) -> Array:
         """A new vector for each column of `weights`."""
         out = self.empty(weights.shape[1])
         if len(out):
             self.backend.combine(out, vectors, weights)
         return out
 
-    def image(self, action: Action | None, vectors: Vectors, out: Vectors = None) -> Vectors:
+    def image(self, action: Action | None, vectors: Array, out: Array | None = None) -> Array:
         """The products with `action`, or for None the vectors themselves."""
         if action is None:
             return vectors
@@ -74,25 +75,25 @@ class Space:
         action.apply(vectors, out)
         return out
 
-    def gram(self, x: Vectors, y: Vectors) -> NDArray[Any]:
+    def gram(self, x: Array, y: Array) -> NDArray[Any]:
         """Plain inner products, through which any infinity or NaN must pass."""
         products = self.backend.gram(x, y)
         if not np.isfinite(products).all():
             raise SearchError(Status.NON_FINITE)
         return products
 
-    def norms(self, vectors: Vectors) -> NDArray[Any]:
+    def norms(self, vectors: Array) -> NDArray[Any]:
         """Plain 2-norms."""
         return self.backend.to_host(self.backend.dot(vectors, vectors).real ** 0.5)
 
-    def misses(self, images: Vectors, values: NDArray[Any], vectors: Vectors) -> NDArray[Any]:
+    def misses(self, images: Array, values: NDArray[Any], vectors: Array) -> NDArray[Any]:
         """Subtract `values` times `vectors` from `images`, and return the norms of what is left."""
         backend = self.backend
         factors = -float(values[0]) if len(values) == 1 else backend.to_device(-values)
         squares = backend.axpby(images, (1, images), (factors, vectors), norm=True)
         return backend.to_host(squares**0.5)
 
-    def orthonormalise(self, basis: Vectors, start: int, work: Vectors = None) -> NDArray[Any]:
+    def orthonormalise(self, basis: Array, start: int, work: Array | None = None) -> NDArray[Any]:
         """Make `basis[start:]` orthonormal, to the vectors before them too.
 
         Returns the coordinates of the old vectors in the new basis, as columns. Where they depend

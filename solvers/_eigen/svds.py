@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.optional import BlockBackend
 from sparsekit.kernels.runtime.blas import serial_blas
 
@@ -113,7 +113,7 @@ class _Triplets(Problem):
         super().__init__(Space(backend, A.shape[1], A.dtype), A.asymmetry)
         self.A, self.long, self.size = A, Space(backend, A.shape[0], A.dtype), offset
 
-    def extract(self, vectors: Vectors, wanted: Wanted) -> Pairs:
+    def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         space, long = self.space, self.long
         space.orthonormalise(vectors, 0)
         images = self._images(self.A.multiply, vectors, long)
@@ -128,12 +128,12 @@ class _Triplets(Problem):
         self.size = max(self.size, s[0])
         return Pairs(s, V, residuals, np.full(len(s), self.size), U)
 
-    def _images(self, multiply: Any, vectors: Vectors, space: Space) -> Vectors:
+    def _images(self, multiply: Any, vectors: Array, space: Space) -> Array:
         images = space.empty(len(vectors))
         self.apply(multiply, vectors, images)
         return images
 
-    def apply(self, multiply: Any, x: Vectors, out: Vectors) -> None:
+    def apply(self, multiply: Any, x: Array, out: Array) -> None:
         """`out` = what `multiply` makes of the vectors as columns, so many at a time as fit."""
         most = max(_WIDTH, _MOST_ELEMENTS // self.long.n)
         for start in range(0, len(x), most):
@@ -147,7 +147,7 @@ class _Gram(Transform):
         super().__init__(problem, wanted, 2 * problem.A.work / _WIDTH)
         self._problem = problem
 
-    def apply(self, x: Vectors, out: Vectors) -> None:
+    def apply(self, x: Array, out: Array) -> None:
         self._problem.apply(self._problem.A.multiply_gram, x, out)
 
     def theta(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.multiply import host_product
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .._api import Solver
 from .._direct import Analysis, Factors, analyse
@@ -36,7 +36,7 @@ class Regular(Transform):
         self._A = pencil.A
         self._solve = _by_solver(pencil.mass_on_host(), pencil.space) if pencil.mass else None
 
-    def apply(self, x: Vectors, out: Vectors) -> None:
+    def apply(self, x: Array, out: Array) -> None:
         self._A.apply(x, out)
         if self._solve:
             _on_host(self.space, self._solve, out, out)
@@ -52,7 +52,7 @@ class ShiftInvert(Transform):
         self.of_theta, self._shifts = Wanted(wanted.k, which), shifts
         self._shift, self._solve = shifts.shift, shifts.solver()
 
-    def apply(self, x: Vectors, out: Vectors) -> None:
+    def apply(self, x: Array, out: Array) -> None:
         _on_host(self.space, self._solve, self.space.image(self.space.M, x, out), out)
 
     def theta(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -176,5 +176,5 @@ def _by_solver(matrix: Any, space: Space) -> Solve:
     return solve
 
 
-def _on_host(space: Space, solve: Solve, x: Vectors, out: Vectors) -> None:
+def _on_host(space: Space, solve: Solve, x: Array, out: Array) -> None:
     out[...] = adopted(space.backend, solve(space.backend.fetch(x)), space.dtype)

@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array
 
 from .._methods.diagonal import Diagonal
 from .._result import Status
@@ -34,7 +34,7 @@ class Iterate(NamedTuple):
     residual that a better `x` would remove, which a small singular value cannot hide.
     """
 
-    x: Vectors
+    x: Array
     residual: Residual
     gradient: float
     size: float
@@ -47,7 +47,7 @@ class Iterate(NamedTuple):
 class Fit(NamedTuple):
     """How the solve for one right-hand side ended."""
 
-    x: Vectors
+    x: Array
     status: Status
     iterations: int
     residual: float
@@ -77,7 +77,7 @@ class LeastSquares:
         self.step_seconds = 25 * speeds.call_seconds + moved / speeds.bytes_per_second
 
     def solve(
-        self, b: Vectors, columns: int, show: Callable[[int, float], None] | None = None
+        self, b: Array, columns: int, show: Callable[[int, float], None] | None = None
     ) -> Fit:
         """For `b` of norm near 1, the first of so many `columns` that will share any factors."""
         solve = _Solve(self, b, show)
@@ -101,7 +101,7 @@ class _Solve:
     """The state of one right-hand side."""
 
     def __init__(
-        self, problem: LeastSquares, b: Vectors, show: Callable[[int, float], None] | None
+        self, problem: LeastSquares, b: Array, show: Callable[[int, float], None] | None
     ) -> None:
         self._problem, self._b, self._show, self.steps = problem, b, show, 0
         self._backend = backend = problem.A.backend
@@ -109,7 +109,7 @@ class _Solve:
         self._factors: Action | None = None
         self.latest = self._measure(backend.zeros(1, problem.A.shape[1], problem.dtype))
 
-    def norm(self, vector: Vectors) -> float:
+    def norm(self, vector: Array) -> float:
         """The 2-norm."""
         return math.sqrt(self._backend.to_host(self._backend.dot(vector, vector))[0].real)
 
@@ -197,7 +197,7 @@ class _Solve:
         seconds = problem.step_seconds * (to_come + (columns - 1) * (to_come + self.steps))
         return problem.normal is not None and problem.normal.costs_under(seconds)
 
-    def _measure(self, x: Vectors) -> Iterate:
+    def _measure(self, x: Array) -> Iterate:
         problem, A, damp = self._problem, self._problem.A, self._problem.damp
         r = self._b - A.multiply(x[0])
         gradient = A.multiply_adjoint(r[0]) - damp**2 * x

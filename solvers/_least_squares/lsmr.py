@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from math import hypot, sqrt
 from typing import NamedTuple
 
-from sparsekit.kernels.interface import Scalars, Vectors
+from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.interface import Scalars
 
 from .._rows import copy_of, namespace
 from .._systems.base import Action
@@ -19,14 +20,14 @@ from .._systems.rectangular import Rectangular
 class Residual(NamedTuple):
     """`b − A x`, its `norm` together with that of `damp x`, and the gradient `Aᴴ r − damp² x`."""
 
-    vector: Vectors
+    vector: Array
     norm: float
-    gradient: Vectors
-    preconditioned: Vectors = None
+    gradient: Array
+    preconditioned: Array | None = None
     """`P` times the gradient, if that is known."""
 
 
-def lsmr(A: Rectangular, damp: float, P: Action, x: Vectors, r: Residual) -> Iterator[float]:
+def lsmr(A: Rectangular, damp: float, P: Action, x: Array, r: Residual) -> Iterator[float]:
     """Improve `x` in place. Each step yields the part of the gradient that is left, in `P`'s norm.
 
     `u` and `w` are the two parts of the left vector, of norm `beta`. `p` is `alpha P⁻¹ v`.

@@ -164,7 +164,7 @@ def lstsq(
     rtol = _arguments.default_rtol(double) if rtol is None else _arguments.tolerance("rtol", rtol)
     most = max(10_000, 10 * min(m, n)) if maxiter is None else maxiter
 
-    rows = _arguments.as_rows(given).astype(double, order="C")
+    rows = np.array(_arguments.as_rows(given), double, order="C")
     x, facts = np.empty((len(rows), n), dtype), np.empty((5, len(rows)), object)
     with progress_bar(rtol) if progress else nullcontext() as show, np.errstate(all="ignore"):
         damp = scale_by(damp, matrix.power)

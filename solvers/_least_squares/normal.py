@@ -12,8 +12,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit.kernels import host
-from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
 
 from .._direct import Cost, Factors, analyse, estimate
 from .._direct.memory import ALWAYS_FITS, default_budget
@@ -53,7 +52,7 @@ class NormalEquations:
         """Make the factors, and tell whether there was room for them."""
         return self._factors is not None
 
-    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
+    def apply(self, x: Any, out: Any, against: Any = None) -> Any:
         A, backend, factors = self._A, self._A.backend, self._factors
         assert factors
         if self.is_wide:  # (Aᴴ A)⁺ = Aᴴ (A Aᴴ)⁻² A
@@ -63,7 +62,7 @@ class NormalEquations:
             out[...] = adopted(backend, solved := factors.solve(backend.fetch(x)), solved.dtype)
         return None if against is None else backend.dot(against, out)
 
-    def shortest(self, b: Vectors) -> Vectors:
+    def shortest(self, b: Array) -> Array:
         """`Aᴴ (A Aᴴ)⁻¹ b`, for a wide `A`."""
         assert self._factors
         solved = self._factors.solve(self._A.backend.fetch(b)[0])
@@ -81,7 +80,7 @@ class NormalEquations:
         diagonal = self._diagonal
         if self.is_wide:
             diagonal = _SHIFT * np.where(squares := product.diagonal().real, squares, 1)
-        return product + scipy.sparse.diags_array(diagonal, format="csr")
+        return product + csr_array(scipy.sparse.diags_array(diagonal))
 
     @cached_property
     def _cost(self) -> Cost:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import Backend, FusedSteps, Packed, Vectors
+from sparsekit.kernels.arrays import Array, Vectors
+from sparsekit.kernels.interface import Backend, FusedSteps, Packed
 
 from .._result import Status
 from .._systems.base import Action, System
@@ -109,7 +109,7 @@ class Krylov(ABC):
         packed: Packed | None = getattr(self.A, "packed", None)
         if packed is None or not isinstance(self.M, Diagonal | None):
             return None
-        return packed, self.M and self.M.diagonal
+        return packed, None if self.M is None else self.M.diagonal
 
     def vectors(self) -> Vectors:
         """New work vectors, all zero."""

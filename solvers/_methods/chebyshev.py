@@ -12,8 +12,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Array, Vectors
+from sparsekit.kernels.interface import Backend
 
 from .._result import Status
 from .._systems.base import Action

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Vectors
+from sparsekit.kernels.interface import Backend
 
 from .._rows import Rows, adopted
 

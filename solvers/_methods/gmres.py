@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import FusedCycles, FusedSteps, Vectors
+from sparsekit.kernels.arrays import Array, Vectors
+from sparsekit.kernels.interface import FusedCycles, FusedSteps
 
 from .._result import Status
 from .base import Context, Krylov, Step

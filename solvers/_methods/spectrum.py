@@ -5,7 +5,8 @@ from typing import Final
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Vectors
+from sparsekit.kernels.interface import Backend
 
 from .._rows import namespace
 from .._systems.base import Action

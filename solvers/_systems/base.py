@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
-from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.interface import Backend, Packed, Vectors
+from sparsekit.kernels.arrays import HostMatrix, Vectors
+from sparsekit.kernels.interface import Backend, Packed
 
 from .._rows import Rows, beside, cast, double_of, sizes_of, to_host, uniform_beside
 from .._scaling import largest, norm
@@ -59,7 +59,7 @@ class System(ABC):
         """Where set-up runs. It has an `algebra`."""
         self._placed: dict[tuple[Backend, np.dtype[Any]], ScaledAction] = {}
         self._hermitian: bool | None = None
-        self._kept: dict[tuple[str, Any], Rows] = {}
+        self._kept: dict[tuple[str, object], Any] = {}
         """Vectors for the convergence test, by name and device."""
 
     # Other processes may hold the other rows, and all must decide alike. So whatever a solve
@@ -82,8 +82,11 @@ class System(ABC):
         return bool(self.total(int(bool(is_so_here))))
 
     @abstractmethod
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """A new C-ordered array of the products with `rows`, in their precision or better."""
+    def product(self, rows: Any) -> Any:
+        """A new C-ordered array of the products with `rows`, in their precision or better.
+
+        They are NumPy's, or tensors if the `home` is a device.
+        """
 
     def magnitudes_from_below(self, x: Rows) -> Iterator[Rows]:
         """Ever sharper estimates of `|A||x|` for one vector, where it lies, in double precision.
@@ -121,13 +124,14 @@ class System(ABC):
     def dominance_beside(self, rows: Rows) -> Rows | None:
         """By how much each diagonal entry exceeds the rest of its row, if all are known to."""
         if (key := ("dominance", rows.device)) not in self._kept:
-            margins = np.zeros(1)
+            margins: Rows = np.zeros(1)
             if self.has_entries and self.diagonal is not None:
                 margins = 2 * sizes_of(self.diagonal) - (1 + 1e-14) * self.row_sizes
             is_dominant = not self.anywhere(not (margins > 0).all())
             self._kept[key] = beside(rows, margins) if is_dominant else None
             self.trim()
-        return self._kept[key]
+        dominance: Rows | None = self._kept[key]
+        return dominance
 
     @cached_property
     def diagonal(self) -> Rows | None:
@@ -148,7 +152,10 @@ class System(ABC):
 
     @abstractmethod
     def entries(self) -> HostMatrix:
-        """Sorted CSR in double precision with no duplicates, not to be changed; or None."""
+        """Sorted CSR in double precision with no duplicates, not to be changed.
+
+        Only a system that `has_entries` gives them.
+        """
 
     def entries_on(self, backend: Backend) -> CsrArrays:
         """The `entries`, on a device that has an `algebra`."""
@@ -170,10 +177,10 @@ class System(ABC):
         other._placed, other._kept = {}, {}
         return other
 
-    def residual(self, b: NDArray[Any], x: NDArray[Any]) -> NDArray[Any]:
+    def residual(self, b: Rows, x: Rows) -> Rows:
         """`b − A x` in double precision."""
         double = double_of(x.dtype)
-        product = self.product(x.astype(double, copy=False)).astype(double, copy=False)
+        product: NDArray[Any] = self.product(cast(x, double)).astype(double, copy=False)
         np.subtract(b, product, out=product)
         return product
 

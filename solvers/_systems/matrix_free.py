@@ -9,9 +9,9 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
 from sparsekit.kernels.host import canonical
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.interface import Backend
 
 from .._rows import double_of
 from .._scaling import largest, scale_by, taming_exponent
@@ -30,17 +30,18 @@ class MatrixFreeSystem(System):
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
         return self._product(rows)
 
-    def residual(self, b: NDArray[Any], x: NDArray[Any]) -> NDArray[Any]:
+    def residual(self, b: Array, x: Array) -> Array:
         try:
             return super().residual(b, x)
         except (TypeError, ValueError, RuntimeError):
             if x.dtype.char not in "fF":
                 raise
         # An operator that takes single precision alone is judged by that product.
-        return np.asarray(b - self.product(x).astype(double_of(x.dtype)))
+        product: Array = self.product(np.asarray(x)).astype(double_of(x.dtype))
+        return b - product
 
-    def entries(self) -> None:
-        return None
+    def entries(self) -> HostMatrix:
+        raise NotImplementedError(f"{self.name} has no entries")
 
     def _find_diagonal(self) -> NDArray[Any] | None:
         diagonal = getattr(self._operator, "diagonal", None)
@@ -60,7 +61,7 @@ class DenseSystem(System):
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
         return _dense_product(self._array, rows)
 
-    def magnitudes_from_below(self, x: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
         yield np.abs(self._array.astype(double_of(self.dtype), copy=False)) @ np.abs(x)
 
     def entries(self) -> HostMatrix:

@@ -21,7 +21,7 @@ from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.sharding import ShardedOperator
 
-from .._rows import cast, copy_of, double_of, namespace
+from .._rows import copy_of, double_of, namespace
 from .._scaling import largest, norm, scale_by, taming_exponent
 from .base import check_finite
 from .matrix_free import takes_blocks
@@ -43,7 +43,7 @@ class Rectangular(ABC):
     work: float = np.inf
     """The entries that a product reads, if it is known to cost no more."""
 
-    def __init__(self, backend: Backend, shape: tuple[int, ...], given: Any) -> None:
+    def __init__(self, backend: Backend[Array, Any], shape: tuple[int, ...], given: Any) -> None:
         if len(shape) != 2:
             raise ValueError(f"A has shape {tuple(shape)}; expected a matrix")
         given = np.dtype(np.float32 if "float16" in str(given) else given)
@@ -150,7 +150,8 @@ class HostRectangular(Rectangular):
             )
         if product.dtype.kind == "c" and self.dtype.kind != "c":
             raise TypeError(f"A returned complex values, but its dtype is {self.given}")
-        return scale_by(cast(product, self.dtype, copy=True), self.power)
+        own: NDArray[Any] = np.array(product, self.dtype, order="C")
+        return scale_by(own, self.power)
 
     def _try_out(self) -> None:
         """Learn the scale, and refuse a false adjoint, which would make the verdict false too."""
@@ -201,8 +202,10 @@ class Centred(_View):
         return product
 
     def multiply_adjoint(self, dense: Array) -> Array:
-        product, sums = self._A.multiply_adjoint(dense), namespace(dense).einsum("i...->...", dense)
-        product -= self.means.conj()[:, None] * sums if dense.ndim > 1 else self.means.conj() * sums
+        product = self._A.multiply_adjoint(dense)
+        sums: Array = namespace(dense).einsum("i...->...", dense)
+        means = self.means.conj()[:, None] if dense.ndim > 1 else self.means.conj()
+        product -= means * sums
         return product
 
 

@@ -106,7 +106,9 @@ class ResidentSystem(System):
         return self._algebra.diagonal(self._arrays)
 
     def _find_row_sizes(self) -> Rows:
-        return self.magnitudes(self.home.zeros(1, self.n, np.dtype(np.float64))[0] + 1)
+        return self.magnitudes(
+            self.home.columns(self.home.zeros(1, self.n, np.dtype(float)))[:, 0] + 1
+        )
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
         if backend is not self.home:
@@ -160,7 +162,7 @@ class MirroredSystem(SparseSystem):
         if "_mirror" in vars(self):
             self._mirror.trim()
 
-    def _find_diagonal(self) -> Rows:
+    def _find_diagonal(self) -> Rows | None:
         return self._mirror.diagonal
 
     def _find_row_sizes(self) -> Rows:

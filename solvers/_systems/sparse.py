@@ -37,7 +37,7 @@ class SparseSystem(System):
         check_lengths(matrix)
         self.matrix, self._operator = matrix, operator
         self.largest_entry = check_finite(f"{name}.data", matrix.data)
-        self._entries = None
+        self._entries: HostMatrix | None = None
 
     def with_values(self, values: NDArray[Any]) -> Any:
         """The caller's matrix or Operator with a copy of other values."""
@@ -109,7 +109,7 @@ class SparseSystem(System):
         else:  # A few products on the device cost less than one visit to the host.
             yield from super().magnitudes_from_below(x)
 
-    def _find_diagonal(self) -> Rows:
+    def _find_diagonal(self) -> Rows | None:
         if survey.is_large_csr(self.matrix):
             check_lengths(self.matrix)
             with suppress(IndexError):

@@ -12,8 +12,8 @@ from scipy.sparse.linalg import LinearOperator
 from sparsekit._core.dense import as_array
 from sparsekit._core.operator import Operator
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import HostMatrix, Vectors
+from sparsekit.kernels.interface import Backend
 
 from .._arguments import as_system
 from .._rows import Rows
@@ -172,7 +172,7 @@ def _inverse_dtype(system: System) -> np.dtype[Any]:
 class HostAction:
     """An action on the CPU, from a function that fills one (k, n) array from another."""
 
-    def __init__(self, solve: Callable[[NDArray[Any], NDArray[Any]], None]) -> None:
+    def __init__(self, solve: Callable[[Any, Any], None]) -> None:
         self._solve, self._backend = solve, get_backend("cpu")
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:

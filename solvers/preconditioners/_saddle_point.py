@@ -13,8 +13,8 @@ from typing import Any, Final, NamedTuple, Self
 import numpy as np
 
 from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra, algebra_of
-from sparsekit.kernels.arrays import Array, dtype_of
-from sparsekit.kernels.interface import Backend, Packed, Vectors
+from sparsekit.kernels.arrays import Array, Vectors, dtype_of
+from sparsekit.kernels.interface import Backend, Packed
 
 from .. import _arguments
 from .._rows import cast, namespace

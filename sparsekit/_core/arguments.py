@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsekit.kernels.arrays import type_name
+from sparsekit.kernels.arrays import HostMatrix, type_name
 from sparsekit.kernels.host import plain
 
 from .._torch.conversion import from_tensor
@@ -28,7 +28,7 @@ def host_matrix(A: Any) -> Any:
     return A if A.format in ("csr", "csc", "coo", "bsr") else A.tocsr()
 
 
-def checked_matrix(A: Any) -> Any:
+def checked_matrix(A: object) -> HostMatrix:
     """`host_matrix` as SciPy's own array, once its indices are known to be in range."""
     matrix = host_matrix(A)
     check_structure(matrix)

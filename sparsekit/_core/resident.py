@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import ResidentAlgebra, StoredMatrix
-from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.arrays import Array, as_tensor
 
 from .storage import Placement, Storage
 from .validation import admitted
@@ -36,9 +36,9 @@ class ResidentStorage(Storage):
         return self.with_tensor(values)
 
     def with_tensor(self, values: Array) -> Storage:
-        flat = self.backend.to_device(values).reshape(-1)
+        flat = as_tensor(self.backend.to_device(values)).reshape(-1)
         if self.slots is not None:
-            flat = flat.new_empty(self.stored).index_put_((self.slots,), flat)
+            flat = flat.new_empty(self.stored).index_put_((as_tensor(self.slots),), flat)
         return self._refilled(self._algebra.refill(self.packed, flat))
 
     def diagonal(self) -> NDArray[Any]:
@@ -61,7 +61,7 @@ class ResidentStorage(Storage):
     def _conjugated(self) -> Storage:
         if self.has_blocks:
             return super()._conjugated()
-        values = self._algebra.stored(self.packed).data.conj_physical()
+        values = as_tensor(self._algebra.stored(self.packed).data).conj_physical()
         return self._refilled(self._algebra.refill(self.packed, values))
 
     @property

@@ -52,7 +52,7 @@ def device_spgemm(A: Storage, B: Storage) -> Storage:
     pattern, sparsity = A.sparsity.products.get(B.sparsity, (None, Sparsity(depth)))
     C = algebra.multiply(left, right, pattern)
     if depth <= _DEEPEST_KEPT:
-        A.sparsity.products[B.sparsity] = C._replace(data=None), sparsity
+        A.sparsity.products[B.sparsity] = C._replace(data=C.indptr), sparsity
     kind, stored = ResidentStorage if can_admit(placement) else Storage, len(C.data)
     product = kind(placement, algebra.pack(C), None, stored, "auto", (stored,))
     product.sparsity = sparsity
@@ -86,4 +86,4 @@ def _check_factors(A: Storage, B: Storage) -> None:
 
 
 def _as_type(A: CsrArrays, dtype: np.dtype[Any]) -> CsrArrays:
-    return A._replace(data=A.data.astype(dtype, copy=False))
+    return A._replace(data=np.asarray(A.data, dtype))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import CsrArrays
-from sparsekit.kernels.arrays import Array, HostMatrix
+from sparsekit.kernels.arrays import Array, HostMatrix, as_tensor
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.kernels.optional import Pattern, TensorBackend
 
@@ -115,7 +115,7 @@ class Storage:
 
     def with_tensor(self, values: Array) -> "Storage":
         """`with_values` for a tensor outside autograd."""
-        return self.with_values(values.numpy(force=True))
+        return self.with_values(as_tensor(values).numpy(force=True))
 
     def diagonal(self) -> NDArray[Any]:
         """The main diagonal, on the host."""

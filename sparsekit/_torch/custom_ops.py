@@ -48,8 +48,8 @@ def sample(handle: Tensor, left: Tensor, right: Tensor, stored: int) -> Tensor:
     samples = storage.pattern.sample(send(backend, left, len(out)), send(backend, right, len(out)))
     if storage.slots is None:
         return receive(backend, samples, out, left)
-    samples = receive(backend, samples, out.new_empty((len(out), storage.stored)), left)
-    return samples.index_select(1, _slots(storage, left.device)[0])
+    stored_samples = receive(backend, samples, out.new_empty((len(out), storage.stored)), left)
+    return stored_samples.index_select(1, _slots(storage, left.device)[0])
 
 
 sddmm = torch.library.custom_op("sparsekit::sddmm", sample, mutates_args=(), tags=OUTSIDE_GRAPHS)

@@ -4,6 +4,7 @@ import argparse
 import platform
 from contextlib import suppress
 from importlib import metadata
+from typing import Any
 
 from sparsekit.kernels import DEVICE_KINDS, get_backend
 from sparsekit.kernels.interface import Backend
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     return _report(arguments, None if arguments.device is None else get_backend(arguments.device))
 
 
-def _report(arguments: argparse.Namespace, backend: Backend | None) -> int:
+def _report(arguments: argparse.Namespace, backend: Backend[Any, Any] | None) -> int:
     versions = _versions()
     if not arguments.json:
         print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n")

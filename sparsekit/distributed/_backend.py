@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix
-from sparsekit.kernels.interface import Backend, Packed, Scalars, Term, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
+from sparsekit.kernels.interface import Backend, IfAsked, Packed, Scalars, Term
 
 from ._communicators import Communicator
 
@@ -63,7 +63,7 @@ class DistributedBackend(Backend):
         self._waiting: list[Array] = []
         self._totals: list[Array] = []
 
-    def sum(self, part: Array | None) -> Any:
+    def sum(self, part: IfAsked) -> IfAsked:
         """The sum of every rank's `part`, to be reduced when it is first needed."""
         if part is None:
             return None
@@ -136,7 +136,7 @@ class DistributedBackend(Backend):
     def to_device(self, array: Any) -> Array:
         return self._local.to_device(array)
 
-    def adopt(self, rows: NDArray[Any]) -> Vectors:
+    def adopt(self, rows: Array) -> Vectors:
         return self._local.adopt(rows)
 
     def fetch(self, vectors: Vectors) -> NDArray[Any]:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.arrays import Array, as_tensor
 from sparsekit.kernels.interface import Backend
 from sparsekit.kernels.optional import RankBackend
 
@@ -71,8 +70,8 @@ class _DeviceDirect(Communicator):
         super().__init__(ranks, backend)
         self.steps_per_read = backend.steps_per_read
 
-    def exchange(self, outgoing: Tensor, sends: Counts, receives: Counts) -> Callable[[], Tensor]:
-        ranks, outgoing = self.ranks, outgoing.contiguous()
+    def exchange(self, outgoing: Array, sends: Counts, receives: Counts) -> Callable[[], Array]:
+        ranks, outgoing = self.ranks, as_tensor(outgoing).contiguous()
         incoming = outgoing.new_empty((sum(receives.values()), *outgoing.shape[1:]))
         come, go = ([side.get(rank, 0) for rank in range(ranks.size)] for side in (receives, sends))
         ranks.bytes_sent += outgoing.nbytes
@@ -84,8 +83,8 @@ class _DeviceDirect(Communicator):
 
         return ranks.post(requests(), incoming)
 
-    def _all_reduce_flat(self, parts: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat([part.reshape(-1) for part in parts])
+    def _all_reduce_flat(self, parts: Sequence[Array]) -> Array:
+        joined = torch.cat([as_tensor(part).reshape(-1) for part in parts])
         self.ranks.bytes_sent += joined.nbytes
         with self.ranks.transport_errors():
             dist.all_reduce(joined, group=self.ranks.device_group)

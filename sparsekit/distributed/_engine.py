@@ -9,7 +9,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit.kernels.interface import Backend, Vectors
+from sparsekit.kernels.arrays import Vectors
+from sparsekit.kernels.interface import Backend
 from sparsekit.solvers._auto.engine import Engine
 from sparsekit.solvers._auto.policy import Stage, Strategy
 from sparsekit.solvers._driver.run import within

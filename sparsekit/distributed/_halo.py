@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix
-from sparsekit.kernels.interface import Packed, Scalars, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array
+from sparsekit.kernels.interface import Packed, Scalars
 
 from ..files._assemble import index_dtype
 from ._communicators import Communicator
@@ -88,7 +87,7 @@ def gather_entries(
         ranks.all_gather(np.pad(part, padding))[is_given]
         for part in (data, rows.astype(np.int64), columns.astype(np.int64))
     )
-    return scipy.sparse.csr_array((data, (rows, columns)), shape)
+    return csr_array((data, (rows, columns)), shape)
 
 
 class HaloProduct:
@@ -124,7 +123,8 @@ class HaloProduct:
         added = self._add_off_diagonal(wait(), self._columns(out))
         if against is None or added is None:
             return part
-        return part + (self._columns(against)[self._boundary].conj() * added).sum(0)
+        more: Array = (self._columns(against)[self._boundary].conj() * added).sum(0)
+        return more + part
 
     def _send(self, dense: Array) -> Callable[[], Array]:
         return self._communicator.exchange(dense[self._sent], self._plan.sends, self._plan.receives)
@@ -145,4 +145,4 @@ class HaloProduct:
 def _csr(data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any], width: int) -> HostMatrix:
     dtype = index_dtype(len(indptr), width, len(data))
     pattern = (array.astype(dtype, copy=False) for array in (indices, indptr))
-    return scipy.sparse.csr_array((data, *pattern), (len(indptr) - 1, width))
+    return csr_array((data, *pattern), (len(indptr) - 1, width))

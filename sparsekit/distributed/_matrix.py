@@ -96,7 +96,7 @@ class DistributedMatrix:
             agree(whether_x_is_on_the_device=stays, the_matrix=self._serial)
         with ranks.abort_on_error():
             if not stays:
-                return like(x, system.multiply(cast(dense, dtype)))
+                return like(x, system.multiply(np.ascontiguousarray(dense, dtype)))
             action: Any = system.on(backend, dtype)
             product = action.product.multiply(cast(dense, dtype))
             return backend.like(x, scale_by(product, -action.power))

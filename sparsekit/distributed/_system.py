@@ -8,8 +8,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import HostMatrix, with_data
-from sparsekit.kernels.interface import Backend, Speeds, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, with_data
+from sparsekit.kernels.interface import Backend, Speeds
 from sparsekit.solvers._auto.survey import DiagonalFacts, Survey
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._scaling import largest, norm, scale_by
@@ -73,13 +73,13 @@ class DistributedSystem(System):
             )
         return self._backends[backend]
 
-    def norm(self, vector: NDArray[Any]) -> float:
+    def norm(self, vector: Array) -> float:
         return math.hypot(*self.ranks.all_gather(norm(vector)))
 
     def total(self, part: Any) -> Any:
         return self.ranks.total(part).item()
 
-    def maximum(self, sizes: NDArray[Any]) -> float:
+    def maximum(self, sizes: Array) -> float:
         return float(self.ranks.all_gather(super().maximum(sizes)).max())
 
     def multiply(self, dense: NDArray[Any]) -> NDArray[Any]:
@@ -90,18 +90,18 @@ class DistributedSystem(System):
         rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
         return stack([self.multiply(row) for row in rows])
 
-    def magnitudes_from_below(self, x: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
         block, boundary_rows = (
             with_data(matrix, np.abs(matrix.data))
             for matrix in (self.split.block, self.split.boundary_rows)
         )
         yield self._multiply(block, boundary_rows, np.abs(x).astype(float))
 
-    def _find_diagonal(self) -> NDArray[Any] | None:
+    def _find_diagonal(self) -> Array | None:
         return self.block.diagonal
 
-    def entries(self) -> None:
-        return None
+    def entries(self) -> HostMatrix:
+        raise NotImplementedError(f"no rank has all the entries of {self.name}")
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> "DistributedAction":
         split = self.split

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypeIs
 
-from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.arrays import Array, as_tensor
 from sparsekit.kernels.optional import ShardBackend
 
 from ._balance import Lines, count, listed
@@ -52,7 +54,9 @@ class Distribution:
         pieces = self._collected(pieces, to_host)
         first, shape = pieces[0], list(pieces[0].shape)
         shape[axis] = sum(map(count, self.lines))
-        whole = np.empty(shape, first.dtype) if _is_numpy(first) else first.new_empty(shape)
+        whole: Array = (
+            np.empty(shape, first.dtype) if _is_numpy(first) else as_tensor(first).new_empty(shape)
+        )
         for index, piece in zip(self._indices(whole, axis), pieces, strict=True):
             whole[index] = piece
         return whole
@@ -60,7 +64,7 @@ class Distribution:
     def reduce(self, pieces: Sequence[Array], to_host: bool = False) -> Array:
         """A new sum, taken in order, where `gather` would put it."""
         first, *others = self._collected(pieces, to_host)
-        total = first.copy() if _is_numpy(first) else first.clone()
+        total: Array = first.copy() if _is_numpy(first) else as_tensor(first).clone()
         with np.errstate(all="ignore"):
             for term in others:
                 total += term
@@ -87,7 +91,7 @@ class Distribution:
 def cast(array: Array, name: str) -> Array:
     """`array` in the type of that `name`."""
     if not _is_numpy(array):
-        return array.to(getattr(sys.modules["torch"], name))
+        return as_tensor(array).to(getattr(sys.modules["torch"], name))
     with np.errstate(all="ignore"):
         return array.astype(name, copy=False)
 
@@ -96,8 +100,8 @@ def new_sums(beside: Array, shape: tuple[int, ...]) -> Array:
     """Room in float32, on the device of `beside`."""
     if _is_numpy(beside):
         return np.empty_like(beside, np.float32, "C", shape=shape)
-    return beside.new_empty(shape, dtype=sys.modules["torch"].float32)
+    return as_tensor(beside).new_empty(shape, dtype=sys.modules["torch"].float32)
 
 
-def _is_numpy(array: Array) -> bool:
+def _is_numpy(array: Array) -> TypeIs[NDArray[Any]]:
     return isinstance(array, np.ndarray)

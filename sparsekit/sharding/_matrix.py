@@ -10,8 +10,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix, type_name
-from sparsekit.kernels.interface import Packed, Scalars, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, type_name
+from sparsekit.kernels.interface import Packed, Scalars
 from sparsekit.kernels.masks import expand_ranges
 from sparsekit.kernels.optional import Pattern, ShardBackend
 

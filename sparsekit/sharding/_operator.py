@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from sparsekit.kernels.arrays import Array, type_name
+from sparsekit.kernels.arrays import Array, as_tensor, type_name
 from sparsekit.kernels.optional import ShardBackend
 
 from .._core.dense import (
@@ -206,7 +206,7 @@ class ShardedOperator(Operator):
             return whole
         from ._gradients import with_gradients
 
-        return with_gradients(whole, given, pieces._factors)
+        return with_gradients(as_tensor(whole), given, pieces._factors)
 
     def __repr__(self) -> str:
         devices = ", ".join(shard.device for shard in self.shards)
@@ -256,7 +256,7 @@ class ShardedOperator(Operator):
             type_name(dense.dtype) == "bfloat16"
         ):  # From a device that has the type, to one that has not.
             dense = cast(dense, "float32")
-        return dense.astype(product_dtype(self.dtype, dense.dtype), copy=False)
+        return cast(dense, product_dtype(self.dtype, dense.dtype).name)
 
 
 def _is_on_host(given: Any) -> bool:

@@ -3,11 +3,10 @@
 from typing import Any, Final
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
-from ...algebra import CsrArrays, SparseAlgebra
-from ...arrays import HostMatrix
+from ...algebra import CsrArrays, HostCsr, SparseAlgebra
+from ...arrays import HostMatrix, csr_array
 from ...host import canonical
 from ...interface import Packed
 from ...runtime.operands import for_kernels
@@ -23,10 +22,10 @@ _PAGE: Final = 1 << 16
 _SMALL: Final = 1 << 18
 
 
-class CpuAlgebra(SparseAlgebra):
+class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
     aggregator = CpuAggregator()
 
-    def put(self, matrix: HostMatrix) -> CsrArrays:
+    def put(self, matrix: HostMatrix) -> HostCsr:
         stored = int(matrix.indptr[-1])
         index_dtype = _index_dtype(stored, *matrix.shape)
         pattern = (
@@ -36,19 +35,19 @@ class CpuAlgebra(SparseAlgebra):
             for_kernels(matrix.data[:stored]), next(pattern), next(pattern), matrix.shape
         )
 
-    def get(self, A: CsrArrays) -> HostMatrix:
-        return scipy.sparse.csr_array(A[:3], A.shape)
+    def get(self, A: HostCsr) -> HostMatrix:
+        return csr_array(A[:3], A.shape)
 
-    def pack(self, A: CsrArrays) -> Packed:
+    def pack(self, A: HostCsr) -> Packed[NDArray[Any], NDArray[Any]]:
         # A small level would gain nothing from a layout of its own but a kernel to compile.
         if 0 < len(A.data) < _SMALL and A.shape[1] < 1 << 32:
             return Sliced(A.shape, *slice_rows(A.shape, *A[:3]))
         return pack(self.get(A), A.data.dtype, "auto")
 
-    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> CsrArrays:
+    def unpack(self, packed: Packed[NDArray[Any], NDArray[Any]], dtype: np.dtype[Any]) -> HostCsr:
         return self.put(canonical(packed.unpack(), dtype))
 
-    def multiply(self, A: CsrArrays, B: CsrArrays, pattern: CsrArrays | None = None) -> CsrArrays:
+    def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
         m, n = A.shape[0], B.shape[1]
         work = len(A.data) * (1 + len(B.data) // max(B.shape[0], 1))
         threads = _threads_for(work, n)
@@ -72,7 +71,7 @@ class CpuAlgebra(SparseAlgebra):
         )
         return C
 
-    def galerkin(self, R: CsrArrays, A: CsrArrays, P: CsrArrays, most: int) -> CsrArrays | None:
+    def galerkin(self, R: HostCsr, A: HostCsr, P: HostCsr, most: int) -> HostCsr | None:
         """In one pass, with no `A P` in memory. Only the pages that it fills take any."""
         (m, n), dtype, index_dtype = R.shape, A.data.dtype, A.indices.dtype
         threads, page = _threads_for(4 * len(A.data), n + m), _PAGE
@@ -95,7 +94,7 @@ class CpuAlgebra(SparseAlgebra):
         kernels.collect_rows(task_count(stored), pool, places[0], C[:3])
         return C
 
-    def transpose(self, A: CsrArrays) -> CsrArrays:
+    def transpose(self, A: HostCsr) -> HostCsr:
         m, n = A.shape
         tasks = _threads_for(len(A.data), n)
         cursors = np.zeros((tasks + 1, n), A.indptr.dtype)
@@ -109,14 +108,14 @@ class CpuAlgebra(SparseAlgebra):
         kernels.scatter_columns(tasks, A[:3], cursors, transposed[:3])
         return transposed
 
-    def diagonal(self, A: CsrArrays) -> NDArray[Any]:
+    def diagonal(self, A: HostCsr) -> NDArray[Any]:
         out = np.empty(A.shape[0], A.data.dtype)
         kernels.diagonal(task_count(len(A.data)), A[:3], out)
         return out
 
     def scale(
-        self, A: CsrArrays, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
-    ) -> CsrArrays:
+        self, A: HostCsr, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
+    ) -> HostCsr:
         out = np.empty(len(A.data), dtype)
         kernels.scale(task_count(len(out)), A[:3], for_kernels(rows), for_kernels(columns), out)
         return A._replace(data=out)

@@ -14,7 +14,7 @@ from .kernels import STRIP, TILE
 _MOST_TASKS: Final = 64
 
 
-class CpuBlocks(BlockBackend):
+class CpuBlocks(BlockBackend[np.ndarray]):
     """The part of the back end that eigensolvers iterate with."""
 
     def gram(self, x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
-from ...arrays import HostMatrix
+from ...arrays import HostMatrix, bsr_array
 from ...runtime.operands import split_panels
 from ...runtime.simd import REGISTER_BYTES
 from ..matrix import CpuMatrix, panel_registers, spmm_tasks
@@ -41,7 +40,7 @@ class Bsr(CpuMatrix):
 
     def unpack(self) -> HostMatrix:
         arrays = self.data.reshape(-1, *self.blocksize), self.indices, self.indptr
-        blocks = scipy.sparse.bsr_array(arrays, self.shape, copy=True)
+        blocks = bsr_array(arrays, self.shape, copy=True)
         if not self.by_rows:
             return blocks
         rows = blocks.tocsr()

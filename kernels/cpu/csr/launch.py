@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
-from ...arrays import HostMatrix
+from ...arrays import HostMatrix, csr_array
 from ...runtime.pool import get_num_threads, task_count
 from ..matrix import CpuMatrix, panel_registers, spmm_tasks
 from ..vector import kernels as vector
@@ -44,7 +43,7 @@ class Csr(CpuMatrix):
         return Csr(self.shape, np.array(values), *self._arrays[1:])
 
     def unpack(self) -> HostMatrix:
-        return scipy.sparse.csr_array(self._arrays, self.shape, copy=True)
+        return csr_array(self._arrays, self.shape, copy=True)
 
     def _spmv(self, tasks: int, x: Any, out: Any, alpha: complex, beta: complex, *dot: Any) -> None:
         stored = len(self._arrays[0])
@@ -97,7 +96,7 @@ class Sliced(CpuMatrix):
         indices = np.empty(self.indptr[-1], self.indptr.dtype)
         data = np.empty(len(indices), self.dtype)
         extract(task_count(self.work), *self._arrays, indices, data)
-        return scipy.sparse.csr_array((data, indices, self.indptr.copy()), self.shape)
+        return csr_array((data, indices, self.indptr.copy()), self.shape)
 
     def _spmv(self, tasks: int, *operands: Any) -> None:
         sliced.spmv(tasks, *self._arrays, *operands)

@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from ...algebra import JOINING_ROUNDS, Aggregator, CsrArrays, Strength
+from ...algebra import JOINING_ROUNDS, Aggregator, CsrArrays, HostCsr, Strength
 from ...runtime.pool import task_count
 from . import kernels
 
@@ -17,15 +17,17 @@ _BAND_ROWS: Final = 1 << 17
 _MOST_BANDS: Final = 16
 
 
-class CpuAggregator(Aggregator):
-    def strength(self, A: CsrArrays, diagonal: NDArray[Any], threshold: float) -> Strength:
+class CpuAggregator(Aggregator[NDArray[Any]]):
+    def strength(
+        self, A: HostCsr, diagonal: NDArray[Any], threshold: float
+    ) -> Strength[NDArray[Any]]:
         n, tasks = A.shape[0], task_count(len(A.data))
         roots, grades, sums = np.empty(n), np.empty(len(A.data), np.int8), np.empty((2, n))
         kernels.find_largest(tasks, A[:3], diagonal, roots)
         kernels.grade(tasks, A[:3], diagonal, roots, threshold, grades, sums)
         return Strength(grades, *sums)
 
-    def aggregate(self, A: CsrArrays, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         n, index_dtype = A.shape[0], A.indices.dtype
         owners, done = np.full(n, -1, index_dtype), np.zeros(n, np.int8)
         for bands in sorted({1, min(1 + n // _BAND_ROWS, _MOST_BANDS)}, reverse=True):
@@ -43,8 +45,8 @@ class CpuAggregator(Aggregator):
         return numbers.take(owners), roots
 
     def jacobi(
-        self, A: CsrArrays, grades: NDArray[Any], factors: NDArray[Any], centre: float
-    ) -> CsrArrays:
+        self, A: HostCsr, grades: NDArray[Any], factors: NDArray[Any], centre: float
+    ) -> HostCsr:
         tasks, indptr = task_count(len(A.data)), np.zeros_like(A.indptr)
         kernels.count_strong(tasks, A.indptr, grades, indptr[1:])
         stored = np.cumsum(indptr, out=indptr)[-1]

@@ -19,7 +19,7 @@ _BLAS_BLOCK: Final = 16 * 16
 _GATHERED: Final = 1 << 17
 
 
-class HostPattern(Pattern):
+class HostPattern(Pattern[NDArray[Any]]):
     """The index arrays of a valid CSR or BSR matrix, which the kernels read as they are."""
 
     def __init__(self, matrix: HostMatrix, transpose: bool = False) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...interface import Scalars, Steps, Term
+from ...arrays import Array
+from ...interface import Steps, Term
 from ...runtime.pool import task_count
 from . import kernels as vector
 from .kernels import sum_tasks
@@ -18,11 +19,11 @@ from .kernels import sum_tasks
 _SMALLEST_NORMAL = {np.dtype(code): np.finfo(np.dtype(code)).tiny for code in "fdFD"}
 
 
-class CpuSteps(Steps):
+class CpuSteps(Steps[NDArray[Any], NDArray[Any]]):
     """The part of the back end that the solvers iterate with."""
 
-    def adopt(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return rows
+    def adopt(self, rows: Array) -> NDArray[Any]:
+        return np.asarray(rows)
 
     def fetch(self, vectors: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(vectors)
@@ -39,21 +40,25 @@ class CpuSteps(Steps):
     def run(self, steps: Iterator[Sequence[NDArray[Any]]], count: int) -> list[list[Any]]:
         return [[a.tolist() if a.ndim else [a] for a in next(steps)] for _ in range(count)]
 
-    def carry(self, old: tuple[Scalars, ...], new: tuple[Scalars, ...]) -> tuple[Scalars, ...]:
+    def carry(
+        self, old: tuple[NDArray[Any], ...], new: tuple[NDArray[Any], ...]
+    ) -> tuple[NDArray[Any], ...]:
         return new
 
-    def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
+    def ratio(self, numerator: NDArray[Any] | float, denominator: NDArray[Any]) -> NDArray[Any]:
         vanishes = abs(denominator) < _SMALLEST_NORMAL[denominator.dtype]
         if not denominator.ndim:
             return denominator * 0 if vanishes else numerator / denominator
         return np.where(vanishes, 0, numerator / np.where(vanishes, 1, denominator))
 
-    def dot(self, x: NDArray[Any], y: NDArray[Any]) -> Scalars:
+    def dot(self, x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
         sums = _sums(x)
         vector.dot(len(sums), x, y, sums)
         return sum_tasks(sums)
 
-    def axpby(self, out: NDArray[Any], *terms: Term, norm: bool = False) -> Scalars:
+    def axpby(
+        self, out: NDArray[Any], *terms: Term[NDArray[Any], NDArray[Any]], norm: bool = False
+    ) -> NDArray[Any] | None:
         (a, x), (b, y), (c, z) = terms[0], terms[len(terms) // 2], terms[-1]
         sums, fit = _sums(out), _fitter(out)
         vector.axpby(len(sums), out, sums, len(terms), fit(a), x, fit(b), y, fit(c), z)
@@ -65,14 +70,14 @@ class CpuSteps(Steps):
         x: NDArray[Any],
         out: NDArray[Any],
         against: NDArray[Any] | None = None,
-    ) -> Scalars | None:
+    ) -> NDArray[Any] | None:
         sums = _sums(out)
         vector.scale_rows(len(sums), diagonal, x, out, out if against is None else against, sums)
         return None if against is None else sum_tasks(sums)
 
     def cg_residual(
-        self, r: NDArray[Any], q: NDArray[Any], alpha: Scalars, diagonal: NDArray[Any] | None
-    ) -> tuple[Scalars, Scalars]:
+        self, r: NDArray[Any], q: NDArray[Any], alpha: NDArray[Any], diagonal: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         squares, rhos, weights = _sums(r), _sums(r), r[:0] if diagonal is None else diagonal
         vector.cg_residual(len(rhos), r, q, _fitter(r)(alpha), weights, squares, rhos)
         return sum_tasks(squares).real, sum_tasks(rhos).real
@@ -82,8 +87,8 @@ class CpuSteps(Steps):
         x: NDArray[Any],
         p: NDArray[Any],
         z: NDArray[Any],
-        alpha: Scalars,
-        beta: Scalars,
+        alpha: NDArray[Any],
+        beta: NDArray[Any],
         diagonal: NDArray[Any] | None,
     ) -> None:
         fit, weights = _fitter(x), x[:0] if diagonal is None else diagonal
@@ -95,7 +100,7 @@ class CpuSteps(Steps):
         vector.project(len(sums), used, sums)
         return sum_tasks(sums)
 
-    def accumulate(self, out: NDArray[Any], basis: Any, weights: NDArray[Any]) -> Scalars:
+    def accumulate(self, out: NDArray[Any], basis: Any, weights: NDArray[Any]) -> NDArray[Any]:
         sums = np.zeros((_basis_tasks(out, weights.shape[1]), len(out)), out.dtype)
         vector.accumulate(len(sums), out, basis, np.ascontiguousarray(weights, out.dtype), sums)
         return sum_tasks(sums).real

@@ -3,12 +3,11 @@
 from typing import Any, Final
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
 from ...algebra import CsrArrays, ResidentAlgebra, StoredMatrix
-from ...arrays import HostMatrix, dtype_of
+from ...arrays import HostMatrix, csr_array, dtype_of
 from ...interface import Packed
 from ..csr.indexing import index_dtype, indptr_of, rows_of, transposed
 from ..csr.launch import SlicedPattern
@@ -22,40 +21,40 @@ from . import kernels, product
 _ROWS: Final = 512
 
 
-class CudaAlgebra(ResidentAlgebra):
+class CudaAlgebra(ResidentAlgebra[Tensor]):
     aggregator = CudaAggregator()
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def put(self, matrix: HostMatrix) -> CsrArrays:
+    def put(self, matrix: HostMatrix) -> CsrArrays[Tensor]:
         stored = int(matrix.indptr[-1])
         arrays = matrix.data[:stored], matrix.indices[:stored], matrix.indptr
         data, indices, indptr = (upload(array, self._device) for array in arrays)
         dtype = index_dtype(stored, *matrix.shape)
         return CsrArrays(data, indices.to(dtype), indptr.to(dtype), matrix.shape)
 
-    def get(self, A: CsrArrays) -> HostMatrix:
-        return scipy.sparse.csr_array(tuple(map(download, A[:3])), A.shape)
+    def get(self, A: CsrArrays[Tensor]) -> HostMatrix:
+        return csr_array(tuple(map(download, A[:3])), A.shape)
 
-    def pack(self, A: CsrArrays) -> CudaMatrix:
+    def pack(self, A: CsrArrays[Tensor]) -> CudaMatrix:
         return CudaMatrix(SlicedPattern(A.indices, A.indptr, A.shape), A.data, dtype_of(A.data))
 
-    def admit(self, matrix: StoredMatrix, dtype: np.dtype[Any]) -> tuple[Packed, Tensor | None]:
+    def admit(self, matrix: StoredMatrix, dtype: np.dtype[Any]) -> tuple[CudaMatrix, Tensor | None]:
         return admit(self._device, matrix, dtype)
 
-    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> CsrArrays:
+    def unpack(self, packed: Packed[Tensor, Tensor], dtype: np.dtype[Any]) -> CsrArrays[Tensor]:
         assert isinstance(packed, CudaMatrix)
         data, indices, indptr = packed.entries()
         A = CsrArrays(data.to(DTYPES[dtype.name]), indices, indptr, packed.shape)
         return A if _is_canonical(indices, indptr) else _made_canonical(A)
 
-    def stored(self, packed: Packed) -> StoredMatrix:
+    def stored(self, packed: Packed[Tensor, Tensor]) -> StoredMatrix:
         assert isinstance(packed, CudaMatrix)
         data, indices, indptr = packed.entries()
         return StoredMatrix("csr", data, (indices, indptr), packed.shape)
 
-    def refill(self, packed: Packed, values: Tensor) -> Packed:
+    def refill(self, packed: Packed[Tensor, Tensor], values: Tensor) -> Packed[Tensor, Tensor]:
         assert isinstance(packed, CudaMatrix)
         # Blocks stay on the memory that they are given.
         own = values.clone() if packed.layout == "bsr" else values.contiguous()
@@ -64,19 +63,21 @@ class CudaAlgebra(ResidentAlgebra):
     def publish(self) -> None:
         publish(self._device)
 
-    def magnitudes(self, packed: Packed, x: Tensor) -> Tensor:
+    def magnitudes(self, packed: Packed[Tensor, Tensor], x: Tensor) -> Tensor:
         assert isinstance(packed, CudaMatrix)
         return packed.magnitudes(x)
 
-    def multiply(self, A: CsrArrays, B: CsrArrays, pattern: CsrArrays | None = None) -> CsrArrays:
+    def multiply(
+        self, A: CsrArrays[Tensor], B: CsrArrays[Tensor], pattern: CsrArrays[Tensor] | None = None
+    ) -> CsrArrays[Tensor]:
         return product.multiply(A, B) if pattern is None else product.fill(A, B, *pattern[1:3])
 
-    def transpose(self, A: CsrArrays) -> CsrArrays:
+    def transpose(self, A: CsrArrays[Tensor]) -> CsrArrays[Tensor]:
         (m, n), dtype = A.shape, A.indptr.dtype
         places, indices, indptr = transposed(A.indices, A.indptr, n)
         return CsrArrays(A.data[places], indices.to(dtype), indptr.to(dtype), (n, m))
 
-    def diagonal(self, A: CsrArrays) -> Tensor:
+    def diagonal(self, A: CsrArrays[Tensor]) -> Tensor:
         m = A.shape[0]
         out: Tensor = A.data.new_empty(m)
         launch(
@@ -84,7 +85,9 @@ class CudaAlgebra(ResidentAlgebra):
         )
         return out
 
-    def scale(self, A: CsrArrays, rows: Tensor, columns: Tensor, dtype: np.dtype[Any]) -> CsrArrays:
+    def scale(
+        self, A: CsrArrays[Tensor], rows: Tensor, columns: Tensor, dtype: np.dtype[Any]
+    ) -> CsrArrays[Tensor]:
         factors = rows.index_select(0, rows_of(A.indptr, len(A.data)))
         factors *= columns.index_select(0, A.indices)
         return A._replace(data=factors.mul_(A.data).to(DTYPES[dtype.name]))
@@ -97,7 +100,7 @@ def _is_canonical(indices: Tensor, indptr: Tensor) -> bool:
     return bool(rises.index_fill_(0, indptr.long(), True).all())
 
 
-def _made_canonical(A: CsrArrays) -> CsrArrays:
+def _made_canonical(A: CsrArrays[Tensor]) -> CsrArrays[Tensor]:
     places = A.indices.argsort(stable=True)
     rows, order = rows_of(A.indptr, len(places))[places].sort(stable=True)
     places = places[order]

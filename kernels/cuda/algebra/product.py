@@ -19,7 +19,7 @@ _TERMS_AT_ONCE: Final = 1 << 25
 _SHORT_ROW: Final = 12
 
 
-def multiply(A: CsrArrays, B: CsrArrays) -> CsrArrays:
+def multiply(A: CsrArrays[Tensor], B: CsrArrays[Tensor]) -> CsrArrays[Tensor]:
     """`A B`, with sorted rows."""
     shape = A.shape[0], B.shape[1]
     # Torch hands cuSPARSE 32-bit indices, whatever they were.
@@ -39,7 +39,9 @@ def multiply(A: CsrArrays, B: CsrArrays) -> CsrArrays:
     return CsrArrays(torch.cat([band.data for band in bands]), indices, indptr, shape)
 
 
-def fill(A: CsrArrays, B: CsrArrays, indices: Tensor, indptr: Tensor) -> CsrArrays:
+def fill(
+    A: CsrArrays[Tensor], B: CsrArrays[Tensor], indices: Tensor, indptr: Tensor
+) -> CsrArrays[Tensor]:
     """`A B` on a sorted pattern that is known to hold it."""
     m, data = A.shape[0], A.data.new_zeros(len(indices))
     width = 4 if len(B.data) <= _SHORT_ROW * B.shape[0] else 32
@@ -51,7 +53,7 @@ def fill(A: CsrArrays, B: CsrArrays, indices: Tensor, indptr: Tensor) -> CsrArra
     return CsrArrays(data, indices, indptr, (m, B.shape[1]))
 
 
-def _bands(A: CsrArrays, B: CsrArrays) -> Iterator[tuple[CsrArrays, int]]:
+def _bands(A: CsrArrays[Tensor], B: CsrArrays[Tensor]) -> Iterator[tuple[CsrArrays[Tensor], int]]:
     """Consecutive rows of `A`, and their terms: `_TERMS_AT_ONCE` at most, and one row's more."""
     counts = B.indptr.diff().index_select(0, A.indices)
     if (total := int(counts.sum())) <= _TERMS_AT_ONCE:
@@ -70,7 +72,7 @@ def _bands(A: CsrArrays, B: CsrArrays) -> Iterator[tuple[CsrArrays, int]]:
             yield CsrArrays(*arrays, indptr, (bottom - top, A.shape[1])), due - done
 
 
-def _by_cusparse(A: CsrArrays, B: CsrArrays) -> CsrArrays:
+def _by_cusparse(A: CsrArrays[Tensor], B: CsrArrays[Tensor]) -> CsrArrays[Tensor]:
     """cuSPARSE promises sorted rows, and the same bits on every run."""
     with making_valid_sparse_tensors(), torch.autocast("cuda", enabled=False):
         left, right = (
@@ -83,7 +85,7 @@ def _by_cusparse(A: CsrArrays, B: CsrArrays) -> CsrArrays:
     return CsrArrays(C.values(), C.col_indices(), C.crow_indices(), (A.shape[0], B.shape[1]))
 
 
-def _by_sorting(A: CsrArrays, B: CsrArrays, terms: int) -> CsrArrays:
+def _by_sorting(A: CsrArrays[Tensor], B: CsrArrays[Tensor], terms: int) -> CsrArrays[Tensor]:
     """List the position of every term, and sort out those that repeat."""
     m, n = A.shape[0], max(B.shape[1], 1)
     if m * n >= 1 << 63:

@@ -11,7 +11,7 @@ from ...optional import BlockBackend
 _PIECE: Final = 2048
 
 
-class CudaBlocks(BlockBackend):
+class CudaBlocks(BlockBackend[Tensor]):
     """The part of the back end that eigensolvers iterate with."""
 
     def gram(self, x: Tensor, y: Tensor) -> NDArray[Any]:

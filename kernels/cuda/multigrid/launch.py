@@ -31,8 +31,10 @@ _SHORT_ROW: Final = 16
 _TILE: Final = 1 << 16 if INTERPRETED else 512
 
 
-class CudaAggregator(Aggregator):
-    def strength(self, A: CsrArrays, diagonal: Tensor, threshold: float) -> Strength:
+class CudaAggregator(Aggregator[Tensor]):
+    def strength(
+        self, A: CsrArrays[Tensor], diagonal: Tensor, threshold: float
+    ) -> Strength[Tensor]:
         rows, sizes = rows_of(A.indptr, len(A.data)), diagonal.abs()
         on_diagonal, inverse = A.indices == rows, torch.where(sizes > 0, -1 / diagonal, 0)
         couplings = inverse[rows].mul_(A.data).real.masked_fill(on_diagonal, 0)
@@ -45,7 +47,7 @@ class CudaAggregator(Aggregator):
         strong = _sum_and_max(A, couplings * is_strong)[0]
         return Strength(grades, _sum_and_max(A, couplings)[0] - strong, strong)
 
-    def aggregate(self, A: CsrArrays, grades: Tensor) -> tuple[Tensor, Tensor]:
+    def aggregate(self, A: CsrArrays[Tensor], grades: Tensor) -> tuple[Tensor, Tensor]:
         keys = _priorities(A.shape[0], grades.device)
         keys.masked_fill_(_sum_and_max(A, (grades == MUTUAL).double())[0] == 0, _OUT)
         while (is_open := (keys != _OUT) & (keys != _ROOT)).any():
@@ -58,7 +60,9 @@ class CudaAggregator(Aggregator):
             owners = _spread(A, grades, least, owners, weights)
         return owners.to(A.indices.dtype), is_root.nonzero().ravel()
 
-    def jacobi(self, A: CsrArrays, grades: Tensor, factors: Tensor, centre: float) -> CsrArrays:
+    def jacobi(
+        self, A: CsrArrays[Tensor], grades: Tensor, factors: Tensor, centre: float
+    ) -> CsrArrays[Tensor]:
         is_kept = grades != WEAK
         kept = is_kept.nonzero().ravel()
         indices, indptr = A.indices[kept], offsets_of(is_kept, A.indptr.dtype)[A.indptr]
@@ -75,21 +79,23 @@ def _priorities(n: int, device: torch.device) -> Tensor:
     return ((keys ^ keys >> 15).mul_(0x2C1B3C6D) & _PRIORITIES).int()
 
 
-def _sum_and_max(A: CsrArrays, values: Tensor) -> tuple[Tensor, Tensor]:
+def _sum_and_max(A: CsrArrays[Tensor], values: Tensor) -> tuple[Tensor, Tensor]:
     results = values.new_empty(A.shape[0]), values.new_empty(A.shape[0])
     _by_rows(kernels.sum_and_max, A, (A.indptr, values, *results))
     return results
 
 
 def _spread(
-    A: CsrArrays, grades: Tensor, least: int, labels: Tensor, weights: Tensor | None = None
+    A: CsrArrays[Tensor], grades: Tensor, least: int, labels: Tensor, weights: Tensor | None = None
 ) -> Tensor:
     out = torch.empty_like(labels)
     _by_rows(kernels.spread, A, (A.indptr, A.indices, grades, weights, labels, out), least)
     return out
 
 
-def _by_rows(kernel: object, A: CsrArrays, pointers: tuple[Tensor | None, ...], *more: int) -> None:
+def _by_rows(
+    kernel: object, A: CsrArrays[Tensor], pointers: tuple[Tensor | None, ...], *more: int
+) -> None:
     n = A.shape[0]
     width = 8 if len(A.data) <= _SHORT_ROW * n else 32
     rows = _TILE // width

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...arrays import Array
 from ...interface import FusedSteps, Steps, Term
 from ...runtime.torch_internals import copy_each
 from .. import tiles
@@ -25,15 +26,14 @@ LARGEST_TRIANGLE: Final = 64
 """The side of the largest `inverse` that one program's registers hold."""
 
 
-class CudaSteps(Steps):
+class CudaSteps(Steps[Tensor, Tensor]):
     """The part of the back end that the solvers iterate with."""
 
     steps_per_read = 4
     _device: torch.device
 
-    def adopt(self, rows: NDArray[Any]) -> Tensor:
-        tensor: Tensor = self.to_device(rows)
-        return tensor
+    def adopt(self, rows: Array) -> Tensor:
+        return self.to_device(rows)
 
     def fetch(self, vectors: Tensor) -> NDArray[Any]:
         return self.to_host(vectors)
@@ -76,7 +76,7 @@ class CudaSteps(Steps):
         sweep(vector.dot, (), (x, y, sums))
         return sums.sum(1)
 
-    def axpby(self, out: Tensor, *terms: Term, norm: bool = False) -> Tensor | None:
+    def axpby(self, out: Tensor, *terms: Term[Tensor, Tensor], norm: bool = False) -> Tensor | None:
         operands: list[Tensor | None] = [None] * 6
         for at, (coefficient, vectors) in enumerate(terms):
             operands[2 * at : 2 * at + 2] = _scalars(coefficient, out), vectors

@@ -33,7 +33,7 @@ class NeuronAttention(Attention):
     dtypes = ("float32", "bfloat16")
     max_head_dim = PARTITIONS
 
-    def __init__(self, backend: Backend, core: LogicalCore, mask: TiledMask) -> None:
+    def __init__(self, backend: Backend[Array, Any], core: LogicalCore, mask: TiledMask) -> None:
         self._backend, self._core = backend, core
         self.mask = mask.retiled(BLOCK)
         self._backward_schedules: dict[torch.dtype, list[Schedule]] = {}

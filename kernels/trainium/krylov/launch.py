@@ -83,7 +83,7 @@ class Run(FusedSteps):
         return steps
 
 
-class Cycles(FusedCycles):
+class Cycles(FusedCycles[PaddedVectors]):
     """GMRES, by `gmres_cycle`."""
 
     def __init__(
@@ -138,7 +138,7 @@ class StreamedCG(FusedSteps):
     def __init__(
         self,
         core: LogicalCore,
-        matrix: Packed,
+        matrix: Packed[Array, PaddedVectors],
         x: PaddedVectors,
         r: PaddedVectors,
         diagonal: PaddedVectors | None,

@@ -51,11 +51,11 @@ class Operands(NamedTuple):
     """A packed matrix as a solver's kernel takes it: `A[order][:, order]`, if there is an order."""
 
     plan: ProductPlan
-    dense: Array = None
+    dense: Array | None = None
     """Its diagonals or its blocks."""
-    indices: Array = None
-    values: Array = None
-    targets: Array = None
+    indices: Array | None = None
+    values: Array | None = None
+    targets: Array | None = None
     order: csr.Integers | None = None
 
     @property

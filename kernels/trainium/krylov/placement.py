@@ -98,6 +98,7 @@ class Placement:
 
     def _product_seconds(self, operands: Operands, is_resident: bool) -> float:
         if isinstance(operands.plan, Structure):
+            assert operands.dense is not None
             return 0 if is_resident else block_seconds(operands.dense.shape[1] / BLOCK, 4, 1)
         slots = 0 if operands.indices is None else len(operands.indices)
         diagonals = 0 if operands.dense is None else len(operands.dense)

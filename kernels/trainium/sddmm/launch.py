@@ -17,21 +17,24 @@ from .. import packing
 from ..bsr.layout import BLOCK, Blocking
 from ..device import LogicalCore
 from ..matrix import NeuronMatrix
-from ..vector.layout import padded_length
+from ..vector.layout import PaddedVectors, padded_length
 
 _FEATURES_PER_LAUNCH: Final = 2 * BLOCK
 
 
-class NeuronPattern(Pattern):
+class NeuronPattern(Pattern[Array]):
     """The pattern of `packed`. If `places` is given, its value i is the caller's `places[i]`."""
 
     def __init__(
-        self, core: LogicalCore, packed: Packed, places: NDArray[Any] | None = None
+        self,
+        core: LogicalCore,
+        packed: Packed[Array, PaddedVectors],
+        places: NDArray[Any] | None = None,
     ) -> None:
         assert isinstance(packed, NeuronMatrix)
         self._core, self._layout, self._places = core, packed.general_layout, places
         self._host: HostMatrix = packed.unpack()
-        self._packings: dict[np.dtype[Any], Packed] = {packed.dtype: packed}
+        self._packings: dict[np.dtype[Any], Packed[Array, PaddedVectors]] = {packed.dtype: packed}
 
     @cached_property
     def T(self) -> "NeuronPattern":

@@ -12,7 +12,7 @@ from ..device import LogicalCore
 from .layout import MAX_VECTORS, BasisMember, PaddedVectors, padded_length
 
 
-class VectorSteps(Steps):
+class VectorSteps(Steps[Array, PaddedVectors]):
     """The part of the back end that the solvers iterate with."""
 
     # A read makes the host wait for the queue to drain, which takes as long as several launches.
@@ -25,7 +25,7 @@ class VectorSteps(Steps):
     def columns(self, vectors: PaddedVectors) -> Array:
         return vectors.array[: vectors.n]
 
-    def adopt(self, rows: NDArray[Any]) -> PaddedVectors:
+    def adopt(self, rows: Array) -> PaddedVectors:
         k, n = rows.shape
         columns = np.zeros(self._vectors_shape(k, n), np.float32)
         columns[:n] = rows.T
@@ -57,8 +57,10 @@ class VectorSteps(Steps):
     def dot(self, x: PaddedVectors, y: PaddedVectors) -> Scalars:
         return self._core.launch(self._kernels.dot, x.array, y.array)[0]
 
-    def axpby(self, out: PaddedVectors, *terms: Term, norm: bool = False) -> Scalars | None:
-        operands: list[Array] = [None] * 6
+    def axpby(
+        self, out: PaddedVectors, *terms: Term[Array, PaddedVectors], norm: bool = False
+    ) -> Scalars | None:
+        operands: list[Array | None] = [None] * 6
         for at, (coefficient, vectors) in enumerate(terms):
             operands[2 * at : 2 * at + 2] = self._row(coefficient, out.k), vectors.array
         result, sums = self._core.launch(self._kernels.axpby, *operands)
@@ -105,16 +107,14 @@ class VectorSteps(Steps):
         x.set(next_x)
         p.set(next_p)
 
-    def project(self, basis: Sequence[BasisMember], count: int) -> Array:
+    def project(self, basis: Sequence[Any], count: int) -> Array:
         u, w = basis[count - 1], basis[count]
         sums = self._core.launch(
             self._kernels.project, w.stack, self._core.count(count), u.array, w.array
         )
         return sums[:count].reshape(count, 2, w.k).swapaxes(1, 2).swapaxes(0, 1)
 
-    def accumulate(
-        self, out: PaddedVectors, basis: Sequence[BasisMember], weights: Array
-    ) -> Scalars:
+    def accumulate(self, out: PaddedVectors, basis: Sequence[Any], weights: Array) -> Scalars:
         stack, count = basis[0].stack, weights.shape[1]
         # Padded to the size of the basis, so that one compile serves every count.
         table = self._core.zeros(len(stack) // len(out.array), out.k)

@@ -21,6 +21,9 @@ class PaddedVectors:
         self.n, self.k = n, array.shape[1]
         self.array = array
 
+    def __len__(self) -> int:
+        return self.k
+
     def set(self, array: Array) -> None:
         self.array = array
 

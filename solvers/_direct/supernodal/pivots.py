@@ -26,7 +26,7 @@ class WeakRows(NamedTuple):
     """The weak unknowns of a matrix."""
 
     rows: NDArray[Any]
-    partners: HostMatrix = None
+    partners: HostMatrix | None = None
     """A row for each, which lists the unknowns that it is strongly coupled to."""
     matches: NDArray[Any] | None = None
     """For each, the place in `rows` of its match if that is weak too, and otherwise -1."""
@@ -62,6 +62,7 @@ def postpone(weak: WeakRows, order: NDArray[Any]) -> tuple[NDArray[Any], NDArray
     turns[order] = np.arange(n)
     is_strong = np.ones(n, np.int8)
     is_strong[weak.rows] = 0
+    assert weak.partners is not None
     supported = weak.partners.T.tocsr()[order]
     links = supported.indptr.astype(np.int64), supported.indices.astype(np.int64), is_strong[order]
     own_turns, mates = turns[weak.rows], np.full(count, -1)

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from sparsekit.kernels.interface import Vectors
+from sparsekit.kernels.arrays import Vectors
 
 from ..._systems.base import Action
 from ._hierarchy import Hierarchy, Level

@@ -34,7 +34,7 @@ def unless_constant(
     row_sums = scaled.multiply(cast(sizes / unit, scaled.dtype)).real * unit / sizes
     if algebra.total(int((row_sums < -_DEFICIT).sum())) <= _FEW_ROWS * algebra.total(len(sizes)):
         return None
-    vector = cast(namespace(sizes).ones_like(sizes), scaled.dtype)
+    vector: Array = cast(namespace(sizes).ones_like(sizes), scaled.dtype)
     for _ in range(_RELAXATIONS):
         vector -= 4 / (3 * radius) * scaled.multiply(vector)
     return (vector * scales)[None]

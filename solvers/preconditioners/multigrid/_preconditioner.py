@@ -181,7 +181,7 @@ def _suits_single_precision(hierarchy: Hierarchy) -> bool:
     backend, dtype, n = hierarchy.backend, hierarchy.dtype, len(hierarchy.right)
     algebra = algebra_of(backend)
     v, image = random_rows(backend, algebra.own_rows(n), dtype), backend.zeros(1, n, dtype)
-    ones = namespace(v).ones_like(v)
+    ones = backend.adopt(backend.columns(image).T + 1)
     trace = algebra.total(n) * Cycle(hierarchy, (ones, ones), 1, dtype, 1).apply(v, image, v)
     is_mild = float(abs(backend.to_host(trace)[0])) < _SINGLE_CONDITION
     return algebra.everywhere(is_mild and (hierarchy.inverse_norm or 0) < _SINGLE_INVERSE_NORM)

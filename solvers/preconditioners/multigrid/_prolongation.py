@@ -206,7 +206,8 @@ def _orthonormalise(
     zeros = partial(xp.zeros, dtype=vectors.dtype, device=vectors.device)
 
     def product(packed: Packed, rows: Array) -> Array:
-        packed.apply(rows, out := zeros((len(rows), packed.shape[0])))
+        out: Array = zeros((len(rows), packed.shape[0]))
+        packed.apply(rows, out)
         return out
 
     sums, spread = (

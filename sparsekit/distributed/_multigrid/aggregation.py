@@ -15,7 +15,7 @@ from sparsekit.kernels.algebra import (
     MUTUAL,
     WEAK,
     Aggregator,
-    CsrArrays,
+    HostCsr,
     Strength,
 )
 
@@ -26,13 +26,15 @@ from .numbering import Halo, Numbering, padded
 _SHUFFLE: Final = np.uint64(0x9E3779B97F4A7C15)
 
 
-class DistributedAggregator(Aggregator):
+class DistributedAggregator(Aggregator[NDArray[Any]]):
     """Aggregates are numbered cyclically, like columns. The roots returned are this rank's."""
 
-    def __init__(self, ranks: Ranks, local: Aggregator) -> None:
+    def __init__(self, ranks: Ranks, local: Aggregator[Any]) -> None:
         self._ranks, self._local = ranks, local
 
-    def strength(self, A: CsrArrays, diagonal: NDArray[Any], threshold: float) -> Strength:
+    def strength(
+        self, A: HostCsr, diagonal: NDArray[Any], threshold: float
+    ) -> Strength[NDArray[Any]]:
         """A grade depends on the column's row too, so the halo's rows are graded along."""
         n, stored = A.shape[0], len(A.data)
         halo = Halo(Numbering(self._ranks, n), A)
@@ -47,7 +49,7 @@ class DistributedAggregator(Aggregator):
         )
         return Strength(grades[:stored], weak[:n], strong[:n])
 
-    def aggregate(self, A: CsrArrays, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         halo = Halo(Numbering(self._ranks, n := A.shape[0]), A)
         with halo.localised(A) as local:
             square = padded(local, halo.width)
@@ -67,15 +69,15 @@ class DistributedAggregator(Aggregator):
         return np.where(numbers < 0, -1, coarse.to_cyclic(numbers)), roots
 
     def jacobi(
-        self, A: CsrArrays, grades: NDArray[Any], factors: NDArray[Any], centre: float
-    ) -> CsrArrays:
+        self, A: HostCsr, grades: NDArray[Any], factors: NDArray[Any], centre: float
+    ) -> HostCsr:
         return self._local.jacobi(A, grades, factors, centre)
 
 
 class _Links:
     """The entries of some rows that are neither weak nor on the diagonal, the smallest first."""
 
-    def __init__(self, A: CsrArrays, grades: NDArray[Any], halo: Halo, rows: NDArray[Any]) -> None:
+    def __init__(self, A: HostCsr, grades: NDArray[Any], halo: Halo, rows: NDArray[Any]) -> None:
         rows, at = _entries_of(A, rows)
         kept = np.flatnonzero((grades[at] != WEAK) & (A.indices[at] != rows))
         kept = kept[np.argsort(np.abs(A.data[at[kept]]), kind="stable")]
@@ -110,7 +112,7 @@ class _Links:
         return values
 
 
-def _within(A: CsrArrays, grades: NDArray[Any], halo: Halo) -> NDArray[Any]:
+def _within(A: HostCsr, grades: NDArray[Any], halo: Halo) -> NDArray[Any]:
     """The grades for a rank on its own. A row with most of its neighbours elsewhere must wait."""
     n, is_mutual = A.shape[0], grades[halo.entries] == MUTUAL
     rows = np.searchsorted(A.indptr, halo.entries[is_mutual].astype(A.indptr.dtype), "right") - 1
@@ -121,7 +123,7 @@ def _within(A: CsrArrays, grades: NDArray[Any], halo: Halo) -> NDArray[Any]:
     return grades
 
 
-def _entries_of(A: CsrArrays, rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _entries_of(A: HostCsr, rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """For each entry of some rows, its row and its place."""
     lengths = A.indptr[rows + 1] - A.indptr[rows]
     shifts = A.indptr[rows + 1] - lengths.cumsum()

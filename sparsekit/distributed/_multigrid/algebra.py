@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra, algebra_of
+from sparsekit.kernels.algebra import HostCsr, SparseAlgebra, algebra_of
 from sparsekit.kernels.arrays import HostMatrix
 from sparsekit.kernels.host import canonical
 from sparsekit.kernels.interface import Packed
@@ -38,8 +38,10 @@ class Hosts(DistributedBackend):
         return self.algebra.total(n)
 
 
-class DistributedAlgebra(SparseAlgebra):
+class DistributedAlgebra(SparseAlgebra[Any]):
     """Every operation is collective."""
+
+    _local: SparseAlgebra[Any]
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self._local = ranks, algebra_of(get_backend("cpu"))
@@ -55,26 +57,26 @@ class DistributedAlgebra(SparseAlgebra):
     def maximum(self, sizes: NDArray[Any]) -> float:
         return float(self.ranks.all_gather(float(sizes.max(initial=0))).max())
 
-    def put(self, matrix: HostMatrix) -> CsrArrays:
+    def put(self, matrix: HostMatrix) -> HostCsr:
         """From this rank's rows of a square matrix."""
         A, n = self._local.put(matrix), matrix.shape[0]
         return A._replace(indices=Numbering(self.ranks, n).to_cyclic(A.indices), shape=(n, n))
 
-    def join(self, parts: Split, dtype: np.dtype[Any]) -> CsrArrays:
+    def join(self, parts: Split, dtype: np.dtype[Any]) -> HostCsr:
         """The reverse of `split`, with repeats summed in `dtype`."""
         block, rest = (canonical(part, dtype) for part in (parts.block, parts.off_diagonal))
         indices = Numbering(self.ranks, block.shape[1]).to_cyclic(parts.halo)[rest.indices]
         rows = np.repeat(parts.boundary, np.diff(rest.indptr))
         return with_entries(self._local.put(block), rows, indices, rest.data)
 
-    def get(self, A: CsrArrays) -> HostMatrix:
+    def get(self, A: HostCsr) -> HostMatrix:
         """The whole of a small matrix, on every rank."""
         rows, columns = (Numbering(self.ranks, count) for count in A.shape)
         own = rows.first + np.repeat(np.arange(rows.count), np.diff(A.indptr))
         entries = A.data, own, columns.to_global(A.indices)
         return gather_entries(self.ranks, *entries, (rows.whole, columns.whole))
 
-    def pack(self, A: CsrArrays) -> Packed:
+    def pack(self, A: HostCsr) -> Packed:
         columns = Numbering(self.ranks, A.shape[1])
         parts = split(columns.as_scipy(A), range(columns.count))
         order = np.argsort(halo := columns.to_global(parts.halo))
@@ -84,17 +86,17 @@ class DistributedAlgebra(SparseAlgebra):
             self.ranks, get_backend("cpu"), A.data.dtype, plan, parts.boundary, *blocks
         )
 
-    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> CsrArrays:
+    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> HostCsr:
         return self.put(canonical(packed.unpack(), dtype))
 
-    def multiply(self, A: CsrArrays, B: CsrArrays, pattern: CsrArrays | None = None) -> CsrArrays:
+    def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
         """The product is found afresh, whatever the `pattern`."""
         halo = self._halo(A)
         B, further = halo.overlapped(B, Numbering(self.ranks, B.shape[1]))
         with halo.localised(A) as local:
             return further.restored(self._local.multiply(local, B))
 
-    def galerkin(self, R: CsrArrays, A: CsrArrays, P: CsrArrays, most: int) -> CsrArrays | None:
+    def galerkin(self, R: HostCsr, A: HostCsr, P: HostCsr, most: int) -> HostCsr | None:
         """`most` is for this rank's rows."""
         first = self._halo(R)
         A, second = first.overlapped(A, first.columns)
@@ -107,7 +109,7 @@ class DistributedAlgebra(SparseAlgebra):
             return None
         return third.restored(top(coarse, R.shape[0]))
 
-    def transpose(self, A: CsrArrays) -> CsrArrays:
+    def transpose(self, A: HostCsr) -> HostCsr:
         """Each rank transposes its rows, and sends the halo's part to the owners, unsorted."""
         halo, rows, height = self._halo(A), Numbering(self.ranks, A.shape[0]), A.shape[1]
         with halo.localised(A) as local:
@@ -120,16 +122,16 @@ class DistributedAlgebra(SparseAlgebra):
         own = top(transposed, height)
         return with_entries(own, np.repeat(plan.sent, lengths), rows.to_cyclic(numbers), data)
 
-    def diagonal(self, A: CsrArrays) -> NDArray[Any]:
+    def diagonal(self, A: HostCsr) -> NDArray[Any]:
         return np.asarray(self._local.diagonal(A))
 
     def scale(
-        self, A: CsrArrays, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
-    ) -> CsrArrays:
+        self, A: HostCsr, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
+    ) -> HostCsr:
         halo = self._halo(A)
         with halo.localised(A) as local:
             scaled = self._local.scale(local, rows, halo.extended(columns), dtype)
         return A._replace(data=scaled.data)
 
-    def _halo(self, A: CsrArrays) -> Halo:
+    def _halo(self, A: HostCsr) -> Halo:
         return Halo(Numbering(self.ranks, A.shape[1]), A)

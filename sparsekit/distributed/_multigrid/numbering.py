@@ -11,11 +11,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
-from sparsekit.kernels.algebra import CsrArrays
-from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.algebra import CsrArrays, HostCsr
+from sparsekit.kernels.arrays import HostMatrix, csr_array
 
 from ...files._assemble import index_dtype
 from .._halo import HaloPlan, plan_halo_exchange
@@ -37,9 +36,9 @@ class Numbering:
         indices = (numbers.astype(np.int64) - self.first) % max(self.whole, 1)
         return indices.astype(index_dtype(self.whole))
 
-    def as_scipy(self, A: CsrArrays) -> HostMatrix:
+    def as_scipy(self, A: HostCsr) -> HostMatrix:
         """A matrix with these columns, at its full width."""
-        return scipy.sparse.csr_array(A[:3], (A.shape[0], self.whole))
+        return csr_array(A[:3], (A.shape[0], self.whole))
 
 
 class Halo:
@@ -48,7 +47,7 @@ class Halo:
     `entries` are the places of the indices that do. Only `plan` and what needs it talk to others.
     """
 
-    def __init__(self, columns: Numbering, A: CsrArrays) -> None:
+    def __init__(self, columns: Numbering, A: HostCsr) -> None:
         self.columns, self.entries = columns, np.flatnonzero(A.indices >= columns.count)
         foreign = columns.to_global(A.indices[self.entries])
         self.numbers, self._places = np.unique(foreign, return_inverse=True)
@@ -59,7 +58,7 @@ class Halo:
         return plan_halo_exchange(self.columns.ranks, self.numbers, self.columns.cuts)
 
     @contextmanager
-    def localised(self, A: CsrArrays) -> Iterator[CsrArrays]:
+    def localised(self, A: HostCsr) -> Iterator[HostCsr]:
         """That matrix as one process can use it, with the halo's columns after its own.
 
         Its indices are borrowed and put back, since a copy would cost as much as most operations.
@@ -70,11 +69,11 @@ class Halo:
         finally:
             A.indices[self.entries] = kept
 
-    def _localise(self, A: CsrArrays) -> CsrArrays:
+    def _localise(self, A: HostCsr) -> HostCsr:
         A.indices[self.entries] = self.columns.count + self._places
         return A._replace(shape=(A.shape[0], self.width))
 
-    def restored(self, A: CsrArrays) -> CsrArrays:
+    def restored(self, A: HostCsr) -> HostCsr:
         """The reverse of `localised`, for any matrix with such columns. It overwrites `A`."""
         count, dtype = self.columns.count, index_dtype(self.columns.whole, len(A.data))
         indices, indptr = (array.astype(dtype, copy=False) for array in A[1:3])
@@ -91,7 +90,7 @@ class Halo:
         """A vector with the halo's elements after its own."""
         return np.concatenate([values, self.fetch(values)])
 
-    def overlapped(self, B: CsrArrays, columns: Numbering) -> tuple[CsrArrays, "Halo"]:
+    def overlapped(self, B: HostCsr, columns: Numbering) -> tuple[HostCsr, "Halo"]:
         """`B` with the halo's rows of it below its own, `localised` by the halo that those have."""
         plan = self.plan
         wanted = columns.as_scipy(B)[plan.sent]
@@ -119,8 +118,8 @@ def send_rows(
 
 
 def with_entries(
-    A: CsrArrays, rows: NDArray[Any], indices: NDArray[Any], data: NDArray[Any]
-) -> CsrArrays:
+    A: HostCsr, rows: NDArray[Any], indices: NDArray[Any], data: NDArray[Any]
+) -> HostCsr:
     """`A` with more entries, at places where it has none."""
     order = np.argsort(rows, kind="stable")
     dtype = np.promote_types(indices.dtype, index_dtype(len(A.data) + len(data)))
@@ -134,13 +133,13 @@ def with_entries(
     )
 
 
-def padded(A: CsrArrays, height: int) -> CsrArrays:
+def padded(A: HostCsr, height: int) -> HostCsr:
     """`A` with empty rows below, for a kernel that needs a square."""
     indptr = np.pad(A.indptr, (0, height - A.shape[0]), "edge")
     return A._replace(indptr=indptr, shape=(height, A.shape[1]))
 
 
-def top(A: CsrArrays, height: int) -> CsrArrays:
+def top(A: HostCsr, height: int) -> HostCsr:
     """The first rows, on the same memory."""
     end = A.indptr[height]
     return CsrArrays(A.data[:end], A.indices[:end], A.indptr[: height + 1], (height, A.shape[1]))

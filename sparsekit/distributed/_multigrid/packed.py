@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix
-from sparsekit.kernels.interface import Backend, Packed, Scalars, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
+from sparsekit.kernels.interface import Backend, Packed, Scalars
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import as_csr
 
 from .._communicators import communicator_for

@@ -5,9 +5,9 @@ from typing import Any, Final, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.algebra import CsrArrays
+from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.interface import Backend, Packed
-from sparsekit.solvers._rows import double_of
+from sparsekit.solvers._rows import cast, double_of
 from sparsekit.solvers._systems.base import System
 from sparsekit.solvers._systems.sample import Sample
 from sparsekit.solvers.preconditioners import multigrid
@@ -32,12 +32,16 @@ class _GatheringBuilder(Builder):
     backend: Hosts
 
     def _coarsen(self, *arguments: Any, **named: Any) -> Coarsening | None:
-        algebra, step = self.backend.algebra, super()._coarsen(*arguments, **named)
-        if step is None or (G := _gathering(algebra, step.diagonal)) is None:
+        algebra: SparseAlgebra = self.backend.algebra
+        step = super()._coarsen(*arguments, **named)
+        if (
+            step is None
+            or (G := _gathering(self.backend.algebra, np.asarray(step.diagonal))) is None
+        ):
             return step
         back, packed, (node, vectors) = algebra.transpose(G), algebra.pack(G), step.space
         if vectors is not None:
-            vectors = np.ascontiguousarray(packed.multiply(vectors.T).T)
+            vectors = cast(packed.multiply(vectors.T).T, vectors.dtype)
         return step._replace(
             R=algebra.multiply(G, step.R),
             P=algebra.multiply(step.P, back),
