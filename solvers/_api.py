@@ -16,9 +16,10 @@ from sparsekit.kernels import get_backend
 
 from . import _arguments
 from ._auto.engine import Engine
+from ._driver.column import Limits
 from ._driver.diagnosis import report
-from ._driver.progress import progress_bar
-from ._driver.refinement import Progress, Refinement
+from ._driver.progress import Progress, progress_bar
+from ._driver.refinement import Refinement
 from ._inverse import Inverse, conjugated, transpose
 from ._result import ConvergenceError, SolveResult, Status
 from ._rows import Rows
@@ -121,9 +122,7 @@ class FixedSolver:
                 system,
                 _arguments.as_rows(rhs),
                 _arguments.first_guess(x0, rhs, dtype),
-                given_rtol,
-                self._atol,
-                self._maxiter,
+                Limits(given_rtol, self._atol, self._maxiter),
                 observe=observe if callback or show else None,
                 least_residual=engine.survey.least_residual,
             )

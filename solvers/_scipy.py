@@ -20,7 +20,9 @@ from sparsekit.kernels import get_backend
 
 from . import _arguments
 from ._arguments import as_preconditioner, as_system
-from ._driver.refinement import Column, Progress, Refinement
+from ._driver.column import Column, Limits
+from ._driver.progress import Progress
+from ._driver.refinement import Refinement
 from ._driver.run import Setup
 from ._methods import CG, GMRES, MINRES, BiCGSTAB, Krylov
 from ._result import Status
@@ -285,8 +287,8 @@ class _Problem:
     ) -> Column:
         """Improve `x` by at most so many `steps`, and tell how that went."""
         with np.errstate(all="ignore"):
-            tolerances = self.rtol, self.atol, steps
-            work = Refinement(self.A, self.b, self.x, *tolerances, like_scipy=True, observe=observe)
+            limits = Limits(self.rtol, self.atol, steps, like_scipy=True)
+            work = Refinement(self.A, self.b, self.x, limits, observe)
             if work.unsolved:
                 work.improve(self._setup(method, from_the_left))
             work.finish()

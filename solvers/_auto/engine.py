@@ -114,7 +114,7 @@ class Engine:
         """Give every column a status, and return what was tried."""
         attempts: list[Attempt] = []
         strategy = Strategy(
-            self.survey, self.backend, work.maxiter, len(work.columns), self._experience
+            self.survey, self.backend, work.limits.maxiter, len(work.columns), self._experience
         )
         for stage in self._stages(strategy):
             if attempts:
@@ -149,7 +149,7 @@ class Engine:
     def _run(
         self, stage: Stage, backend: Backend, work: Refinement, strategy: Strategy
     ) -> tuple[int, str]:
-        columns = [work.columns[j] for j in work.unsolved]
+        columns = work.unsolved
         before = [column.iterations for column in columns]
         try:
             with self._lock:
@@ -264,8 +264,8 @@ def _skip(stage: Stage, work: Refinement, strategy: Strategy, error: Exception) 
     """Leave the unsolved columns to the next stage, and return the outcome of this one."""
     is_short_of_memory = isinstance(error, MemoryError)
     strategy.record_no_set_up(stage, is_short_of_memory)
-    for j in work.unsolved:
-        work.columns[j].status = Status.OUT_OF_MEMORY if is_short_of_memory else Status.BREAKDOWN
+    for column in work.unsolved:
+        column.status = Status.OUT_OF_MEMORY if is_short_of_memory else Status.BREAKDOWN
     return f"{NOT_SET_UP} ({error})"
 
 

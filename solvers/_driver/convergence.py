@@ -10,15 +10,14 @@ the worst rows ask for.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Final, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, beside, cast, copy_of, double_of, is_double
+from .._rows import Rows, beside, cast, copy_of, double_of, is_double, sizes_of
 from .._systems.base import System
 
 # The relative error that `x` may have, as a multiple of `rtol`.
@@ -32,45 +31,38 @@ _MEASURING_GAIN: Final = 100
 _NOISY: Final = 1e-6
 # However large the rounding level, all of `b` but about this part must prove to be within reach.
 _IN_RANGE: Final = 0.005
-# Keeps a divisor above zero.
 _TINY: Final = 1e-320
 
 RoughSolver: TypeAlias = Callable[[Rows, float], Rows]
 """From a right-hand side and a norm for its residual, an attempt at the solution."""
 
 
-@dataclass
-class Correction:
-    """A further solve: from `origin`, take the norm of `residual` down to `goal`."""
+class Correction(NamedTuple):
+    """A further solve, which is to take the norm of `residual` down to `goal`."""
 
-    origin: Rows
     residual: Rows
     goal: float
-    suspects: Rows | None = None
-    """Marks the rows that raised the doubt. With none, the answer does not depend on this solve."""
-    mended: float = 0.0
-    """The residual in those rows, below which the move from `origin` measures the error."""
+    estimate: Callable[[Rows], float | None] | None = None
+    """From the residual that it has left, the error of `x`, if it went far enough to tell."""
 
 
 class ConvergenceTest:
-    """Judges the iterates for one right-hand side. With an infinite `rtol`, by `target` alone."""
+    """Judges `x`, which is improved in place. With an infinite `rtol`, by `target` alone."""
 
     def __init__(
-        self, system: System, b: Rows, b_norm: float, target: float, rtol: float, dtype: Any
+        self, system: System, b: Rows, x: Rows, b_norm: float, target: float, rtol: float
     ) -> None:
-        self._system, self._b, self._b_norm, self._target = system, b, b_norm, target
-        self._eps = float(np.finfo(dtype).eps)
+        self._system, self._b, self._x, self._b_norm, self._target = system, b, x, b_norm, target
+        self._eps = float(np.finfo(dtype_of(x)).eps)
+        # What rounding `x`, and then forming `A x` in double precision, is worth in a row.
         self._noise = self._eps / 2 + 8 * math.ulp(1.0)
-        """What rounding `x`, and then forming `A x` in double precision, is worth in a row."""
         self._rtol = max(rtol, self._noise / 4)
-        self.is_strict = _ERROR_PER_RTOL * self._rtol < 1
-        """Whether the tolerance asks anything of `x`, beyond a small residual."""
+        self._allowed = _ERROR_PER_RTOL * self._rtol
+        self.is_strict = self._allowed < 1
         self.error: float | None = None
-        """The latest estimate of the relative error in `x`."""
 
     def verdict(
         self,
-        x: Rows,
         r: Rows,
         r_norm: float,
         drift: float,
@@ -83,103 +75,98 @@ class ConvergenceTest:
         the correction that has just led to it.
         """
         system, is_met, is_loose = self._system, r_norm <= self._target, not self.is_strict
-        self.error = None
-        if is_met and is_loose and not self._is_noisy(x, 8 * system.largest_entry * system.norm(x)):
+        self.error, x_norm = None, system.norm(self._x) or _TINY
+        if is_met and is_loose and not self._is_noisy(8 * system.largest_entry * x_norm):
             return Status.CONVERGED
-        for sizes in self._sizes(x):
+        for sizes in self._sizes():
             errors = abs(r) / sizes
-            is_right = is_loose or self._vouches(self._rms(errors), x, drift)
-            is_right = is_right or self._accepts(self._bound(x, r, sizes, errors))
-            if is_met and is_right:
+            is_right = is_loose or self._vouches(self._rms(errors), drift / x_norm)
+            if (is_right := is_right or self._accepts(self._bound(r, sizes, errors))) and is_met:
                 break
         size = system.norm(sizes)
         if not (is_met or r_norm <= 4 * self._eps * size):
             return None
         if not is_right:
             r = r * (errors > 4 * self._noise)
-            if not self._accepts(self._measure(x, r, done)):
-                return self._correction(x, r, sizes)
-        if is_met and not self._is_noisy(x, size):
+            if not self._accepts(done.estimate(r) if done and done.estimate else None):
+                return self._correction(r, sizes)
+        if is_met and not self._is_noisy(size):
             return Status.CONVERGED
         if solve is None:
             return None
-        self.error = max(self.error or 0, self._rounding_error(x, sizes, solve))
+        self.error = max(self.error or 0, self._rounding_error(sizes, solve) / x_norm)
         if not self.error < 1:
             return Status.STAGNATED
         return Status.CONVERGED if is_met else Status.PRECISION_LIMIT
 
-    def significant(self, x: Rows, r: Rows) -> Rows:
+    def significant(self, r: Rows) -> Rows:
         """`r`, less the rounding errors that would swamp the rest. Zero if there is no rest."""
-        *_, sizes = self._sizes(x)
+        *_, sizes = self._sizes()
         is_real = abs(r) > self._noise / 2 * sizes
         kept: Rows = is_real | (abs(r) <= 10 * self._system.norm(r * is_real))
         return r * kept
 
-    def rounding_level(self, x: Rows) -> float:
+    def rounding_level(self) -> float:
         """The norm of a residual that rounding can explain."""
-        *_, sizes = self._sizes(x)
+        *_, sizes = self._sizes()
         return 4 * self._eps * self._system.norm(sizes)
 
-    def _sizes(self, x: Rows) -> Iterator[Rows]:
+    def _sizes(self) -> Iterator[Rows]:
         """Ever sharper estimates of `|A||x| + |b|`, kept above zero for division."""
-        floor = abs(cast(self._b, double_of(dtype_of(self._b)))) + _TINY
-        return (magnitudes + floor for magnitudes in self._system.magnitudes_from_below(x))
+        for magnitudes in self._system.magnitudes_from_below(self._x):
+            yield sizes_of(self._b) + magnitudes + _TINY
 
     def _rms(self, vector: Rows) -> float:
         return self._system.norm(vector) / math.sqrt(self._system.n)
 
-    def _vouches(self, backward: float, x: Rows, drift: float) -> bool:
+    def _vouches(self, backward: float, drift: float) -> bool:
         """Whether this `backward` error is enough, given the signs of an ill-conditioned `A`."""
-        system, rtol = self._system, self._rtol
         if backward <= 8 * self._noise:  # No direct solve does better.
             return True
-        if drift and drift > _ERROR_PER_RTOL * rtol * system.norm(x):
+        if drift > self._allowed or not backward <= _SLACK * self._rtol:
             return False
-        return backward <= rtol or (backward <= _SLACK * rtol and system.contrast <= _EVEN)
+        return backward <= self._rtol or self._system.contrast <= _EVEN
 
     def _accepts(self, error: float | None) -> bool:
         """Note an estimate of the error, if there is one, and tell whether it is small enough."""
         self.error = error
-        return error is not None and error <= _ERROR_PER_RTOL * self._rtol
+        return error is not None and error <= self._allowed
 
-    def _is_noisy(self, x: Rows, size: float) -> bool:
+    def _is_noisy(self, size: float) -> bool:
         """Whether the residual, a difference of terms of this `size`, may be rounding error."""
-        return is_double(x) and self._eps * size > max(2 * self._target, _NOISY * self._b_norm)
+        return is_double(self._x) and self._eps * size > max(
+            2 * self._target, _NOISY * self._b_norm
+        )
 
-    def _correction(self, x: Rows, r: Rows, sizes: Rows) -> Correction:
+    def _correction(self, r: Rows, sizes: Rows) -> Correction:
         """The solve that mends the worst rows, or in a tail only goes far enough to measure."""
-        norm, errors = self._system.norm, abs(r) / sizes
-        backward = self._rms(errors)
+        system, norm, x, origin = self._system, self._system.norm, self._x, copy_of(self._x)
+        backward = self._rms(errors := abs(r) / sizes)
         suspects = errors >= backward / 2
-        suspect_norm = norm(r * suspects)
-        mended = suspect_norm / _MEASURING_GAIN
+        mended = norm(r * suspects) / _MEASURING_GAIN
         # Far larger rows may have to reach their rounding level first, where they drop out of `r`.
         reachable = self._noise * norm(sizes * (errors > 0))
-        if self._system.contrast <= _EVEN and self._is_tail(sizes, errors):
+        if system.contrast <= _EVEN and self._is_tail(sizes, errors):
             # There are always larger rows here, and those below their rounding level hide nothing.
             goal, mended = 0.3 * mended, max(mended, 3 * reachable)
         else:
-            goal = 0.3 * min(suspect_norm * self._rtol / backward, mended)
-        return Correction(copy_of(x), r, max(goal, reachable), suspects, mended)
+            goal = 0.3 * mended * min(_MEASURING_GAIN * self._rtol / backward, 1)
 
-    def _measure(self, x: Rows, r: Rows, done: Correction | None) -> float | None:
-        """How far a correction has moved `x`, if it did mend the suspect rows."""
-        system, norm = self._system, self._system.norm
-        if done is None or done.suspects is None or not norm(r * done.suspects) <= done.mended:
-            return None
-        # Still smaller rows may have escaped it. They are allowed a condition number of 1000.
-        unsolved = 1e3 * norm(r / beside(r, system.row_sizes + _TINY))
-        return max(norm(x - done.origin), unsolved) / (norm(x) or _TINY)
+        def estimate(rest: Rows) -> float | None:
+            if not norm(rest * suspects) <= mended:
+                return None
+            # Still smaller rows may have escaped. They are allowed a condition number of 1000.
+            unsolved = 1e3 * norm(rest / beside(rest, system.row_sizes + _TINY))
+            return max(norm(x - origin), unsolved) / (norm(x) or _TINY)
 
-    def _bound(self, x: Rows, r: Rows, sizes: Rows, errors: Rows) -> float | None:
-        """A bound on the error, for a tail of `x` that diagonal dominance makes decay.
+        return Correction(r, max(goal, reachable), estimate)
 
-        J. M. Varah, Linear Algebra Appl. 11 (1975), 3-5.
-        """
+    def _bound(self, r: Rows, sizes: Rows, errors: Rows) -> float | None:
+        """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5), for a tail of `x`."""
         margins = self._system.dominance_beside(r)
         if margins is None or not self._is_tail(sizes, errors):
             return None
-        return self._system.maximum(abs(r) / margins) / (self._rms(x) or _TINY)
+        return self._system.maximum(abs(r) / margins) / (self._rms(self._x) or _TINY)
 
     def _is_tail(self, sizes: Rows, errors: Rows) -> bool:
         """Whether the unsolved rows are where `x` fades out, and not a field in smaller units.
@@ -187,7 +174,7 @@ class ConvergenceTest:
         Few rows lie between two fields in size, whereas a tail has many of each size.
         """
         system = self._system
-        unsolved = system.maximum(sizes * (errors > _ERROR_PER_RTOL * self._rtol))
+        unsolved = system.maximum(sizes * (errors > self._allowed))
         level, larger = system.maximum(sizes), 0
         while (level := level / 100) > unsolved > 0:
             before, larger = larger, int(system.total(int((sizes > level).sum())).real)
@@ -195,8 +182,8 @@ class ConvergenceTest:
                 return False
         return True
 
-    def _rounding_error(self, x: Rows, sizes: Rows, solve: RoughSolver) -> float:
-        """How far rounding errors could move `x`, relative to its size.
+    def _rounding_error(self, sizes: Rows, solve: RoughSolver) -> float:
+        """How far rounding errors could move `x`.
 
         An inconsistent singular system also reaches the rounding level, by blowing `x` up along a
         null vector. But then the move that those errors ask for cannot be found, or is as large as
@@ -205,9 +192,7 @@ class ConvergenceTest:
         vector lies, as with a pressure, so where they are large `x` itself must be in range too.
         """
         system, norm, scale = self._system, self._system.norm, math.sqrt(0.5)
-        x = cast(x, double_of(dtype_of(x)))
-        b = cast(self._b, dtype_of(x))
-        residual = system.residual(scale * b[None], scale * x[None])[0] / scale
+        x, b = (cast(rows, double_of(dtype_of(self._x))) for rows in (self._x, self._b))
 
         def move_for(push: Rows, runs: int = 1) -> float:
             if not (goal := min(norm(push) / 4, _IN_RANGE * self._b_norm)):
@@ -219,11 +204,11 @@ class ConvergenceTest:
                     return norm(move)
             return math.inf
 
-        level, size = self._eps * norm(sizes), norm(x) or _TINY
-        if level > max(_NOISY, math.sqrt(self._eps)) * self._b_norm:
-            along_x = beside(x, system.row_sizes) * (x / size)
+        if (level := self._eps * norm(sizes)) > max(_NOISY, math.sqrt(self._eps)) * self._b_norm:
+            along_x = beside(x, system.row_sizes) * (x / (norm(x) or _TINY))
             # It is so smooth that one run may drift, which is no sign of singularity.
             if move_for(along_x * (level / (norm(along_x) or 1)), runs=3) == math.inf:
                 return math.inf
         move = move_for(self._eps * sizes * (x / (abs(x) + _TINY)))
-        return max(move, move_for(residual)) / size if move < math.inf else move
+        residual = system.residual(scale * b[None], scale * x[None])[0] / scale
+        return max(move, move_for(residual)) if move < math.inf else move

@@ -10,7 +10,8 @@ from sparsekit.kernels.arrays import dtype_of
 
 from .._methods import BY_NAME
 from .._result import NOT_SET_UP, Attempt, SolveResult, Status
-from .refinement import Column, Refinement
+from .column import Column
+from .refinement import Refinement
 
 _STUCK = Status.STAGNATED, Status.BREAKDOWN, Status.INDEFINITE, Status.OUT_OF_MEMORY
 _STALE = "A.data has changed since the set-up, so first call update(A). If that does not help:"
@@ -62,11 +63,11 @@ def _cause(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> str
     usual = column.outcome.advice
     if column.status not in _STUCK:
         return usual
-    if column.is_inconsistent:
+    if column.is_inconsistent():
         return (
             "The system is inconsistent. A has a row of zeros, or columns that sum to zero to "
             "within rounding, and b does not, which leaves a relative residual of at least "
-            f"{(column.least or 0) / column.b_norm:.1e}. Correct that row, fix an unknown, or "
+            f"{column.least / column.b_norm:.1e}. Correct that row, fix an unknown, or "
             "subtract its mean from b in each connected part of A. For the x with the least "
             "residual, use sparsekit.lstsq."
         )

@@ -1,8 +1,21 @@
-"""A progress bar for a solve, which fills as the residual falls towards the tolerance."""
+"""Where a solve stands, and a bar that fills as its residual falls towards the tolerance."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+from .._rows import Rows
+
+
+class Progress(NamedTuple):
+    """A solve after a step. Residuals are estimates, of the worst column, over ‖b‖."""
+
+    steps: int
+    residual: float
+    preconditioned_residual: float
+    iterate: Callable[[], Rows]
+    """Forms a copy of `x`, at the cost of a pass over it."""
 
 
 @contextmanager

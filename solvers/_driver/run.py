@@ -16,7 +16,7 @@ from .._methods.base import Krylov
 from .._result import Status
 from .._rows import Rows, beside, cast, copy_of, is_on_host, to_host
 from .._scaling import exponent, scale_by
-from .._systems.base import Action, ScaledAction
+from .._systems.base import Action, ScaledAction, System
 
 LONGEST_TRIAL: Final = 3000
 """The steps in which any run shows its rate."""
@@ -63,9 +63,9 @@ class Course:
     """Tells when to give up, as `too_slow`."""
     is_hopeless: Callable[[], bool] | None = None
     """Tells whether there is no solution to find. It is asked only when progress is very slow."""
-    keeps_earlier: bool = False
-    earlier: Rows | None = None
-    """If it is to be kept, the correction that a long run had with one digit still to gain."""
+    watches_drift: bool = False
+    drift: float = 0.0
+    """If it is watched, how far the correction moved while a long run gained its last digit."""
     weight: float = 1.0
     """What `Setup.left` has multiplied the residual's norm by. The norms here are without it."""
     estimates: list[float] = field(default_factory=list)
@@ -73,13 +73,6 @@ class Course:
     too_slow: bool = False
     to_come: float = 0.0
     """The steps that were left if it was `too_slow`, as far as those taken can tell."""
-
-    @property
-    def rate(self) -> float:
-        """The digits gained in a step, or 0 unless the run has at least halved the residual."""
-        least = min(self.estimates)
-        halved = 0 < least < self.start / 2
-        return math.log10(self.start / least) / len(self.estimates) if halved else 0.0
 
 
 def within(horizon: float) -> Patience:
@@ -104,8 +97,17 @@ def substitute(setup: Setup, residuals: Rows, courses: Sequence[Course]) -> Rows
     return rows
 
 
+def solve_roughly(
+    system: System, steps: int, patient: bool, setup: Setup, b: Rows, goal: float
+) -> Rows:
+    """One `run` for a vector `b`, which is left once it seems unable to reach its `goal`."""
+    course = Course(system.norm(b), goal, steps, within(steps))
+    return run(setup, system, copy_of(b)[None], [course], patient=patient)[0]
+
+
 def run(
     setup: Setup,
+    system: System,
     residuals: Rows,
     courses: Sequence[Course],
     observe: Observer | None = None,
@@ -116,6 +118,11 @@ def run(
     `residuals` is used up. Each course gets its estimates and its status, which is not yet a
     verdict. A `patient` run goes on through stagnation and indefiniteness, as SciPy's solvers do.
     """
+    if setup.left:
+        residuals = setup.left(residuals)
+        for course, row in zip(courses, residuals, strict=True):
+            weight = system.norm(row) / course.start
+            course.weight = weight if 0 < weight < math.inf else 1.0
     backend, outer_dtype = setup.backend, dtype_of(residuals)
     powers = [exponent(course.start * course.weight) for course in courses]
     for row, power in zip(residuals, powers, strict=True):
@@ -126,6 +133,7 @@ def run(
     method = setup.method(backend, setup.A, M, r, residuals.shape, setup.dtype)
     watches = {j: _Watch(course, powers[j], method, patient) for j, course in enumerate(courses)}
     finished: dict[int, Rows] = {}
+    earlier: dict[int, Rows] = {}
 
     def corrections(copy: bool = True) -> Rows:
         x = method.solution()
@@ -162,11 +170,14 @@ def run(
             if taken >= _LONG_RUN and (late := [j for j, watch in running if watch.is_late]):
                 rows = corrections()
                 for j in late:
-                    courses[j].earlier, courses[j].keeps_earlier = copy_of(rows[j]), False
+                    earlier[j], courses[j].watches_drift = copy_of(rows[j]), False
                 del rows
+        rows = corrections(copy=len(stopped) < len(watches))
+        for j in sorted(earlier.keys() & stopped):
+            earlier[j] -= rows[j]
+            courses[j].drift = system.norm(earlier.pop(j))
         if len(stopped) == len(watches):
-            return corrections(copy=False)
-        rows = corrections()
+            return rows
         for j in stopped:
             finished[j] = copy_of(rows[j])
             method.retire(j)
@@ -191,9 +202,9 @@ class _Watch:
 
     @property
     def is_late(self) -> bool:
-        """Whether it is time to keep `Course.earlier`."""
+        """Whether it is time to keep the correction that `Course.drift` starts from."""
         course = self.course
-        return self._best <= 10 * self.low_enough and course.keeps_earlier and not course.status
+        return self._best <= 10 * self.low_enough and course.watches_drift and not course.status
 
     def see(self, estimate: float, trouble: Status | None) -> bool:
         """Record a step, and return whether it was the last."""
