@@ -17,7 +17,7 @@ import numpy as np
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, beside, cast, copy_of, double_of, is_double, sizes_of
+from .._rows import Rows, beside, cast, copy_of, double_of, is_double, namespace, sizes_of
 from .._systems.base import System
 
 # The relative error that `x` may have, as a multiple of `rtol`.
@@ -81,7 +81,8 @@ class ConvergenceTest:
         for sizes in self._sizes():
             errors = abs(r) / sizes
             is_right = is_loose or self._vouches(self._rms(errors), drift / x_norm)
-            if (is_right := is_right or self._accepts(self._bound(r, sizes, errors))) and is_met:
+            is_right = is_right or self._accepts(self._bound(r, sizes, errors, x_norm))
+            if is_met and is_right:
                 break
         size = system.norm(sizes)
         if not (is_met or r_norm <= 4 * self._eps * size):
@@ -161,23 +162,23 @@ class ConvergenceTest:
 
         return Correction(r, max(goal, reachable), estimate)
 
-    def _bound(self, r: Rows, sizes: Rows, errors: Rows) -> float | None:
+    def _bound(self, r: Rows, sizes: Rows, errors: Rows, x_norm: float) -> float | None:
         """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5), for a tail of `x`."""
         margins = self._system.dominance_beside(r)
         if margins is None or not self._is_tail(sizes, errors):
             return None
-        return self._system.maximum(abs(r) / margins) / (self._rms(self._x) or _TINY)
+        return self._system.maximum(abs(r) / margins) * math.sqrt(self._system.n) / x_norm
 
     def _is_tail(self, sizes: Rows, errors: Rows) -> bool:
         """Whether the unsolved rows are where `x` fades out, and not a field in smaller units.
 
         Few rows lie between two fields in size, whereas a tail has many of each size.
         """
-        system = self._system
+        system, count = self._system, namespace(sizes).count_nonzero
         unsolved = system.maximum(sizes * (errors > self._allowed))
         level, larger = system.maximum(sizes), 0
         while (level := level / 100) > unsolved > 0:
-            before, larger = larger, int(system.total(int((sizes > level).sum())).real)
+            before, larger = larger, int(system.total(int(count(sizes > level))).real)
             if larger < 1.1 * before:
                 return False
         return True

@@ -102,6 +102,8 @@ def absolute_spmv(work: Any, data: Any, indices: Any, indptr: Any, x: Any, out: 
         start, stop, total = starts[row], starts[row + 1], 0.0
         if outside(stop, stored + 1) or outside(start, stop + 1):
             raise IndexError
+        prefetch(values, start + 256, 1)
+        prefetch(columns, start + 512, 1)
         for entry in range(start, stop):
             if outside(columns[entry], n):
                 raise IndexError
