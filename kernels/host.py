@@ -17,6 +17,7 @@ from .cpu.csr.kernels import absolute_spmv
 from .cpu.csr.launch import Csr, scatter_product
 from .cpu.factors import kernels as factors
 from .cpu.matrix import CpuMatrix, scale_into
+from .cpu.streaming import kernels as streaming
 from .cpu.survey import launch as survey
 from .runtime.copying import flat_copy
 from .runtime.operands import KERNEL_DTYPES, for_kernels
@@ -24,12 +25,13 @@ from .runtime.pool import task_count
 
 __all__ = [
     "add_csc_product",
+    "add_csr_product",
     "canonical",
-    "csr_product",
     "factors",
     "magnitudes",
     "multiply",
     "plain",
+    "streaming",
     "survey",
     "view",
 ]
@@ -96,12 +98,11 @@ def multiply(
     return scale_into(out, product, alpha, beta)
 
 
-def csr_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: NDArray[Any]) -> None:
-    """`out = A dense` from `(data, indices, indptr)`. A vector is left to the calling thread."""
+def add_csr_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: NDArray[Any]) -> None:
+    """`out += A dense` from `(data, indices, indptr)`, on the calling thread."""
     matrix = Csr((len(out), len(dense)), _values(arrays[0], dense.dtype), *arrays[1:])
-    if dense.ndim == 1:
-        matrix.work = 0
-    matrix.multiply(dense, out)
+    matrix.work = 0
+    matrix.multiply(dense, out, 1, 1)
 
 
 def add_csc_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: NDArray[Any]) -> None:

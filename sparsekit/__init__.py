@@ -28,7 +28,7 @@ from ._core.operator import Operator
 from ._core.products import spmm, spmv
 from ._core.sddmm import sddmm
 from ._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
-from .files import FileFormatError, list_matrices, load, open, save, writer
+from .files import FileFormatError, concatenate, list_matrices, load, open, save, writer
 from .sharding import ShardedOperator, shard
 
 __version__ = "0.1.0"
@@ -45,6 +45,7 @@ __all__ = [
     "SolveResult",
     "Solver",
     "Status",
+    "concatenate",
     "devices",
     "eigsh",
     "from_dense",

@@ -1,4 +1,4 @@
-"""HDF5's Fletcher-32, and reading chunks that end in it without HDF5's lock or Python's."""
+"""HDF5's Fletcher-32, and reading chunks, with or without it, free of HDF5's lock and Python's."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from .team import fork
 _RUN = 256  # words whose weighted sum just fits in 32 bits
 
 _preadv = types.ExternalFunction("preadv", types.intp(types.intc, types.intp, types.intc, types.i8))
+_pread = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.i8))
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
 
 
@@ -62,3 +63,17 @@ def read_checked(
         if not is_whole:
             held[0] = number
             _memcpy(out[low:].ctypes.data, edge[low - at :].ctypes.data, high - low)
+
+
+@parallel
+def read_plain(work: Any, file: int, offsets: Any, size: int, start: int, out: Any) -> None:
+    """Fill `out` from byte `start` of the chunks of `size` at `offsets`, or raise if it cannot."""
+    task, tasks = fork(work)
+    at, stop = len(out) * task // tasks, len(out) * (task + 1) // tasks
+    while at < stop:
+        number, within = divmod(start + at, size)
+        wanted = min(stop - at, size - within, 1 << 30)  # no system reads much more at once
+        count = _pread(file, out[at:].ctypes.data, wanted, offsets[number] + within)
+        if count <= 0:
+            raise IndexError
+        at += count

@@ -10,6 +10,7 @@ import scipy.linalg
 from numpy.typing import NDArray
 
 from sparsekit._core.extras import require
+from sparsekit._core.progress import progress_bar
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.optional import TensorBackend
 from sparsekit.kernels.runtime.blas import serial_blas
@@ -21,7 +22,6 @@ from .._bounds import bounds_of
 from .._errors import Losses
 from .._kernels import fitting
 from .._kernels.fitting import WIDTH
-from .._progress import progress_bar
 from .._threads import in_order, thread_count
 from . import host
 from .orbitals import factorise
@@ -183,7 +183,7 @@ class FittedTensor:
         # No step straddles the change of precision.
         edges = [*range(0, len(products), _ROWS_A_STEP), products.n_doubles, len(products)]
         steps = pairwise(np.unique(np.searchsorted(products.offsets, edges)).tolist())
-        with serial_blas(), progress_bar(len(products), "pairs", progress) as advance:
+        with serial_blas(), progress_bar("integrals", len(products), "pairs", progress) as advance:
             for done in in_order(fill, steps, self._threads):
                 advance(done)
 

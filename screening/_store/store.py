@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.memory import available_memory
+from sparsekit._core.progress import progress_bar
 
 from .._arguments import budget_in_bytes, density_stack
 from .._basis import Basis
 from .._disk import paged_out
 from .._errors import Losses
 from .._kernels.staircase import Panels
-from .._progress import progress_bar
 from .._staircase import Layout, Pairs
 from . import hdf5
 from .coulomb import Coulomb
@@ -303,7 +303,7 @@ def evaluate(
 ) -> Store:
     """Store the quartets above `level`, or as many of them as fit in `budget` bytes."""
     engine, layout = _fit(basis, pairs, Layout(pairs, level), budget)
-    with progress_bar(int(layout.counts.sum()), "quartets", progress) as advance:
+    with progress_bar("integrals", int(layout.counts.sum()), "quartets", progress) as advance:
         return Store(engine, bounds, layout, engine.fill(layout, advance))
 
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from .._core.extras import require
 from ..files._atomic import check_writable, replacing
-from ..files._conversion import Progress
 from ..files._errors import error_text
 
 BAD_INPUT = 2
@@ -61,18 +60,6 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 def shape_text(shape: Sequence[int]) -> str:
     return " x ".join(f"{extent:,}" for extent in shape)
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[Progress]:
-    """A bar on standard error, if that is a terminal."""
-    from tqdm import tqdm
-
-    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with tqdm(
-        desc=title, total=1, bar_format=layout, leave=False, disable=not sys.stderr.isatty()
-    ) as bar:
-        yield lambda done: bar.update(done - bar.n)
 
 
 def check_plot(arguments: argparse.Namespace, *others: Path | None) -> None:

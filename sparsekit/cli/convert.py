@@ -1,6 +1,7 @@
 """Write the matrix in a file to another file, streaming where the formats allow."""
 
 import argparse
+import sys
 
 from ..files._container import Container
 from ..files._conversion import convert
@@ -8,7 +9,7 @@ from ..files._destination import COMPRESSIONS, FILE_FORMATS, Destination
 from ..files._detect import choose
 from ..files._streaming.matrix import DEFAULT_MAX_MEMORY
 from ._input import add_input_arguments, describe, file_path, opened
-from ._output import printable, progress_bar, shape_text
+from ._output import printable, shape_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,22 +35,26 @@ def run(arguments: argparse.Namespace) -> int:
         checksum=arguments.checksum,
         overwrite=arguments.overwrite,
     )
-    with opened(arguments.file, arguments) as container, progress_bar("converting") as progress:
+    with opened(arguments.file, arguments) as container:
         name = choose(container, arguments.name)
         info = describe(container, name)
         if destination.is_in(container.path):
             _check_in_place(container, name, destination, arguments.output_name)
         destination.metadata = info.metadata
-        streamed = convert(
+        streamed, turned = convert(
             container,
             name,
             destination,
             sparse_format=arguments.sparse_format,
             max_memory=arguments.max_memory or DEFAULT_MAX_MEMORY,
-            progress=progress,
+            progress=sys.stderr.isatty(),
         )
     how = f"{destination.format}, {'streamed' if streamed else 'through memory'}"
-    print(f"wrote {printable(arguments.output)}: {shape_text(info.shape)}, {how}")
+    how += ", transposed to have cells or samples in rows" * turned
+    shape = shape_text(info.shape[::-1] if turned else info.shape)
+    print(f"wrote {printable(arguments.output)}: {shape}, {how}")
+    if destination.left_out:
+        print(f"left out: {printable(', '.join(dict.fromkeys(destination.left_out)))}")
     return 0
 
 

@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .._core.progress import progress_bar
 from ..files import MatrixInfo, StreamedMatrix
 from ..files._container import ROOT, Container
-from ..files._conversion import as_format
 from ..files._detect import choose
 from ..files._errors import reading
-from ..files._save import canonical
+from ..files._save import as_format, canonical
 from ._input import add_input_arguments, describe, load_or_stream, opened
 from ._output import (
     check_plot,
@@ -18,7 +18,6 @@ from ._output import (
     print_json,
     print_table,
     printable,
-    progress_bar,
     shape_text,
 )
 from ._statistics import Statistics, symmetry
@@ -90,10 +89,10 @@ def _gather(matrix: Any) -> tuple[Statistics, str | None]:
         statistics.add(entries)
         return statistics, symmetry(entries)
     statistics = Statistics(matrix.shape)
-    with progress_bar("reading") as progress:
+    with progress_bar("reading", matrix.shape[0], "rows", None, leave=False) as advance:
         for rows, block in matrix.row_blocks():
             statistics.add(canonical(block).tocoo(copy=False), rows.start)
-            progress(rows.stop / matrix.shape[0])
+            advance(block.shape[0])
     return statistics, None if matrix.shape[0] == matrix.shape[1] else "none"
 
 

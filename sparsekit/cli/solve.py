@@ -18,12 +18,11 @@ from .._core.memory import require_memory
 from ..files import FileFormatError, MatrixInfo, StreamedMatrix
 from ..files._assemble import Array
 from ..files._container import ROOT, ReadOptions, are_vectors
-from ..files._conversion import as_format
 from ..files._destination import Destination
 from ..files._detect import choose, open_container
 from ..files._errors import reading
 from ..files._load import read_rhs
-from ..files._save import check_room, write
+from ..files._save import as_format, check_room, write
 from ._input import add_input_arguments, describe, file_path, load_or_stream, opened
 from ._output import (
     BAD_INPUT,

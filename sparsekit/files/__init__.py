@@ -5,7 +5,7 @@ from ._container import MatrixInfo
 from ._errors import FileFormatError
 from ._load import list_matrices, load
 from ._save import save
-from ._streaming.matrix import StreamedMatrix, open
+from ._streaming.matrix import StreamedMatrix, concatenate, open
 from ._writer import RowWriter, writer
 
 register_formats()
@@ -15,6 +15,7 @@ __all__ = [
     "MatrixInfo",
     "RowWriter",
     "StreamedMatrix",
+    "concatenate",
     "list_matrices",
     "load",
     "open",

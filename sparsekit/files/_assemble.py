@@ -10,6 +10,8 @@ from .._core.validation import check_whole_numbers
 from .._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
 
 Array = NDArray[Any]
+Positions = slice | Array
+"""Along an axis, counting from 0. A slice has both of its ends, and no step."""
 
 _COMPRESSED = {"csr": CSRMatrix, "csc": CSCMatrix, "bsr": BSRMatrix}
 

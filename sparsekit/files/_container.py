@@ -1,13 +1,15 @@
 """What every kind of file offers: named matrices that can be described and read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+
+from ._labels import Labels
 
 ROOT = "/"
 """The name of a matrix that has none: the only one in its file, or the root of an HDF5 file."""
@@ -92,7 +94,19 @@ class Container(ABC):
         return self.read(name)[rows]
 
     def streamable(self, name: str) -> Any:  # noqa: B027
-        """The stored arrays of `name`, if it is a whole CSR or CSC matrix in HDF5."""
+        """The stored arrays of `name`, if it is a whole CSR, CSC or dense matrix in HDF5."""
+
+    def labels(self, name: str) -> tuple[Labels, ...]:
+        """Those of each axis of `name`."""
+        return tuple(map(Labels, self.describe(name).shape))
+
+    def companions(self, name: str) -> dict[str, Any]:
+        """If `name` is AnnData's `X`, the other elements that can be copied as they are."""
+        return {}
+
+    def besides(self, name: str, kept: Collection[str]) -> list[str]:
+        """What the file holds besides `name`, and the `kept` labels and companions."""
+        return [key for key in (*self.contents(), *self.unreadable()) if key != name]
 
     def close(self) -> None:  # noqa: B027 (most containers hold nothing open)
         """Release the file."""

@@ -1,23 +1,12 @@
 """From one file to another, in blocks where both formats allow it."""
 
-from collections.abc import Callable, Generator
-from contextlib import closing
-from typing import Any
-
-import numpy as np
-import scipy.sparse
-
-from .._core.convert import from_scipy
-from .._core.memory import require_memory
+from .._core.progress import progress_bar
 from ._container import Container
 from ._destination import Destination
-from ._errors import reading
-from ._matrix_market.writer import write_coordinate
-from ._save import canonical, check_room, storable_dtype, whole_file, write
-from ._streaming.matrix import StreamedMatrix, can_stream, stream
-
-Progress = Callable[[float], object]
-"""Called with the fraction of the work that is done."""
+from ._errors import FileFormatError, reading
+from ._labels import Labels
+from ._save import can_take_blocks, check_request, check_room, write
+from ._streaming.matrix import can_stream, stream
 
 
 def convert(
@@ -27,64 +16,49 @@ def convert(
     *,
     sparse_format: str | None,
     max_memory: float,
-    progress: Progress,
-) -> bool:
-    """Copy the matrix `name`, changed to `sparse_format` if given. Return whether it streamed."""
-    if (sparse_format, destination.format) == ("coo", "anndata"):
-        raise ValueError("--sparse-format is coo, which AnnData cannot hold; expected csr or csc")
+    progress: bool,
+) -> tuple[bool, bool]:
+    """Copy the matrix `name` with all that can go along, and list the rest in the `destination`.
+
+    Return whether it streamed, and whether it was transposed to have its cells in rows.
+    """
     check_room(destination)
-    destination.check_shape(source.describe(name).shape)
-    to_text = destination.format == "matrix-market"
-    if can_stream(source, name) and (to_text or (destination.is_hdf5 and sparse_format != "coo")):
-        # Half of the budget is for what becomes of a block: a sorted copy, or its text.
-        matrix = stream(source, name, max_memory / (4 if to_text else 2))
-        dtype = storable_dtype("the matrix", matrix.dtype)
-        format = (sparse_format or matrix.format).replace("coo", "csr")
-        with closing(_lines(matrix, format, progress)) as blocks:
-            if to_text:
-                with whole_file(destination) as file:
-                    write_coordinate(file, matrix, (_entries(*block, format) for block in blocks))
-            else:
-                from ._hdf5.writer import write_lines
-
-                width, room = matrix.shape[format == "csr"], int(max_memory * 1e6 / 4)
-                with write_lines(destination, format, width, dtype, matrix.nnz, room) as sink:
-                    for _, block in blocks:
-                        sink.append(canonical(block))
-        return True
-
+    is_anndata = destination.format == "anndata"
     with reading(source.label_of(name)):
-        loaded = source.read(name)
-    progress(0.5)
-    if sparse_format is None and destination.is_hdf5 and getattr(loaded, "format", "") == "coo":
-        # Coordinates cannot be streamed, and are the smaller only if most rows are empty.
-        sparse_format = "csr" if loaded.shape[0] <= max(8 * loaded.nnz, 1 << 20) else None
-    write(destination, loaded if sparse_format is None else as_format(loaded, sparse_format))
-    progress(1)
-    return False
+        labels, kept = source.labels(name), []
+        turns = is_anndata and labels[-1].are_samples
+        labels = tuple(_read(x, destination) if is_anndata else Labels(x.size) for x in labels)
+        if is_anndata and not destination.keeps_earlier_file():
+            destination.companions = source.companions(name)
+            kept = [*destination.companions, *(path for each in labels for path in each.origin)]
+        if not destination.is_in(source.path):
+            destination.left_out += source.besides(name, kept)
+        is_dense_hdf5 = source.describe(name).format == "dense" and source.streamable(name)
+    destination.labels = labels[::-1] if turns else labels
+    check_request(destination, [each.size for each in destination.labels], sparse_format)
+
+    streams = can_stream(source, name) or bool(is_dense_hdf5 and sparse_format)
+    if streams and can_take_blocks(destination, sparse_format):
+        matrix = stream(source, name, max_memory, None if progress else False)
+        write(destination, matrix.T if turns else matrix, sparse_format)
+        return True, turns
+
+    with progress_bar("converting", 2, "steps", progress, leave=False) as advance:
+        with reading(source.label_of(name)):
+            loaded = source.read(name).T if turns else source.read(name)
+        advance(1)
+        if sparse_format is None and destination.is_hdf5 and getattr(loaded, "format", "") == "coo":
+            # Coordinates cannot be streamed, and are the smaller only if most rows are empty.
+            sparse_format = "csr" if loaded.shape[0] <= max(8 * loaded.nnz, 1 << 20) else None
+        write(destination, loaded, sparse_format)
+    return False, turns
 
 
-def as_format(matrix: Any, format: str) -> Any:
-    """A sparse or dense `matrix` as "csr", "csc" or "coo", if the pointers would fit in memory."""
-    if not scipy.sparse.issparse(matrix):
-        matrix = scipy.sparse.coo_array(matrix[:, None] if matrix.ndim == 1 else matrix)
-    if format not in ("coo", matrix.format):
-        nbytes = 8 * matrix.shape[format == "csc"] + matrix.nnz * (matrix.dtype.itemsize + 4)
-        require_memory(nbytes, f"a {format.upper()} matrix of shape {matrix.shape}")
-    return from_scipy(matrix.asformat(format))
-
-
-def _lines(matrix: StreamedMatrix, format: str, progress: Progress) -> Generator[tuple[int, Any]]:
-    """Blocks of rows for "csr", or of columns, transposed, for "csc", with where each starts."""
-    oriented = matrix if format == "csr" else matrix.T
-    done = 0
-    with closing(oriented.row_blocks()) as blocks:
-        for rows, block in blocks:
-            done += block.nnz
-            yield rows.start, block
-            progress(done / matrix.nnz if matrix.nnz else 1)
-
-
-def _entries(start: int, lines: Any, format: str) -> tuple[Any, ...]:
-    major, minor = lines.tocoo(copy=False).coords
-    return lines.data, *(major.astype(np.int64) + start, minor)[:: 1 if format == "csr" else -1]
+def _read(labels: Labels, destination: Destination) -> Labels:
+    """Damaged labels need not cost the matrix."""
+    try:
+        names, table = labels.names, labels.read_table()
+    except FileFormatError as error:
+        destination.left_out.append(f"labels that cannot be read ({error})")
+        return Labels(labels.size, origin=labels.origin)
+    return Labels(labels.size, lambda: names, lambda: table, labels.origin)

@@ -14,6 +14,7 @@ from ._atomic import check_writable
 from ._container import ROOT, normal_name
 from ._detect import is_hdf5
 from ._errors import reading
+from ._labels import Labels
 
 FileFormat: TypeAlias = Literal["binsparse", "anndata", "matrix-market", "npz", "npy", "text"]
 Compression: TypeAlias = Literal["gzip", "lzf"]
@@ -64,7 +65,16 @@ class Destination:
         self.path, self.format, self.is_hdf5 = path, format, format in ("binsparse", "anndata")
         self.compression, self.checksum = compression, checksum
         self.metadata, self.overwrite = _as_json(metadata), overwrite
+        self.labels: tuple[Labels, ...] = ()
+        self.companions: dict[str, Any] = {}
+        """Arrays or h5py's objects for other places in an AnnData file."""
+        self.left_out: list[str] = []
+        """What came with the matrix, and the file has had no place for."""
         self._check_options()
+
+    def leave_out(self, labels: Labels) -> None:
+        if labels.are_named:
+            self.left_out += ["the labels"]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if (self.format, self.name) == ("anndata", "X") and max(shape) > _LONGEST_FRAME:

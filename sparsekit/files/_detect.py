@@ -9,6 +9,7 @@ from typing import Any
 from ._container import Container, ReadOptions, normal_name
 from ._errors import FileFormatError, reading
 from ._exchange import harwell_boeing, matlab, petsc
+from ._exchange.cell_ranger import CellRangerFolder
 from ._exchange.numpy import NpyFile, NpzFile
 from ._matrix_market.header import BANNER
 from ._matrix_market.reader import MatrixMarketFile
@@ -64,7 +65,8 @@ def _open_folder(path: Path, options: ReadOptions) -> Container:
     if len(found) != 1:
         reason = f"A folder with {len(found)} of Cell Ranger's matrix.mtx; expected one, or a file"
         raise IsADirectoryError(errno.EISDIR, reason, str(path))
-    return _open_file(found[0], options)
+    file = _open_file(found[0], options)
+    return CellRangerFolder(found[0], options) if isinstance(file, MatrixMarketFile) else file
 
 
 def _open_file(path: Path, options: ReadOptions) -> Container:

@@ -4,9 +4,10 @@ import bz2
 import gzip
 import lzma
 import os
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any, BinaryIO
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import scipy.sparse
@@ -22,8 +23,10 @@ from .._core.validation import check_structure
 from .._torch.conversion import from_tensor
 from ._assemble import Array, value_dtype
 from ._atomic import replacing
+from ._container import normal_name
 from ._destination import Compression, Destination, FileFormat, format_suffix
 from ._matrix_market import writer as matrix_market
+from ._streaming import rows
 from ._streaming.matrix import StreamedMatrix
 from ._tables.writer import write_table
 
@@ -36,9 +39,12 @@ def save(
     name: str | None = None,
     *,
     format: FileFormat | None = None,
+    sparse_format: Literal["csr", "csc", "coo"] | None = None,
     compression: Compression | None = None,
     checksum: bool | None = None,
     metadata: Mapping[str, Any] | None = None,
+    obsm: Mapping[str, Any] | None = None,
+    varm: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write a matrix or a vector to a file, or add it to an HDF5 file.
@@ -49,20 +55,25 @@ def save(
     Parameters
     ----------
     path : path
-    A : sparse matrix, Operator, tensor or array_like
+    A : sparse matrix, streamed matrix, Operator, tensor or array_like
         Any sparse matrix, or a dense array of one or two dimensions, on any device. In HDF5,
-        entries are sorted and duplicates are summed; `A` itself is never changed.
+        entries are sorted and duplicates are summed; `A` itself is never changed. A streamed
+        matrix goes to HDF5 or Matrix Market in blocks, and to AnnData with its labels.
     name : str, optional
         The place in an HDF5 file. By default the root, or ``"X"`` for AnnData.
     format : {"binsparse", "anndata", "matrix-market", "npz", "npy", "text"}, optional
         By default from the suffix: ``.h5ad``, ``.mtx``, ``.npz``, ``.npy``, ``.txt`` or ``.csv``,
         and otherwise Binsparse. Text whose name ends in ``.gz``, ``.bz2`` or ``.xz`` is compressed.
+    sparse_format : {"csr", "csc", "coo"}, optional
+        The order of the entries, if it is to change.
     compression : {"gzip", "lzf"}, optional
         For HDF5. A ``.npz`` file takes ``"gzip"``.
     checksum : bool, optional
         HDF5 has them unless this is False. They let every later read detect a changed byte.
     metadata : mapping, optional
         For HDF5: anything that JSON can hold. `list_matrices` gives it back.
+    obsm, varm : mapping of str to array_like, optional
+        For AnnData's ``X``: arrays with a row for each row of `A`, or for each of its columns.
     overwrite : bool
         Replace a matrix of the same name. The rest of an HDF5 file is kept either way.
 
@@ -82,15 +93,68 @@ def save(
     >>> sk.load(path).diagonal()
     array([2., 2., 2., 2.])
     """
-    write(Destination(path, name, format, compression, checksum, metadata, overwrite), A)
+    destination = Destination(path, name, format, compression, checksum, metadata, overwrite)
+    for place, arrays in {"obsm": obsm, "varm": varm}.items():
+        for key, array in (arrays or {}).items():
+            where = normal_name(f"{place}/{key}")
+            destination.companions[where] = as_dense(where, on_host(where, array))
+    if isinstance(A, StreamedMatrix):
+        destination.labels = A._labels
+    write(destination, A, sparse_format)
+    if destination.left_out:
+        left_out = ", ".join(dict.fromkeys(destination.left_out))
+        warnings.warn(f"{destination.path} was written without {left_out}", stacklevel=2)
 
 
-def write(destination: Destination, A: Any) -> None:
-    A = on_host("A", A)
-    sparse = scipy.sparse.issparse(A)
-    A = as_sparse("A", A) if sparse else as_dense("A", A)
-    destination.check_shape(A.shape)
-    (_write_sparse if sparse else _write_dense)(destination, A)
+def write(destination: Destination, A: Any, sparse_format: str | None = None) -> None:
+    if not isinstance(A, StreamedMatrix):
+        A = on_host("A", A)
+        A = as_sparse("A", A) if scipy.sparse.issparse(A) else as_dense("A", A)
+    check_request(destination, A.shape, sparse_format)
+    if destination.format != "anndata":
+        for labels in destination.labels:
+            destination.leave_out(labels)
+    if isinstance(A, StreamedMatrix):
+        storable_dtype("A", A.dtype)
+        if can_take_blocks(destination, sparse_format):
+            _write_streamed(destination, A, (sparse_format or A.format).replace("coo", "csr"))
+            return
+        A = A[:]
+    A = A if sparse_format is None else as_format(A, sparse_format)
+    (_write_sparse if scipy.sparse.issparse(A) else _write_dense)(destination, A)
+
+
+def check_request(destination: Destination, shape: Any, sparse_format: str | None) -> None:
+    """Refuse what the destination's format cannot hold, or would misrepresent."""
+    destination.check_shape(shape)
+    if sparse_format not in (None, "csr", "csc", "coo"):
+        raise ValueError(f"sparse_format is {sparse_format!r}; expected 'csr', 'csc' or 'coo'")
+    if (sparse_format, destination.format) == ("coo", "anndata"):
+        raise ValueError("the sparse format is coo, which AnnData cannot hold; expected csr or csc")
+    if destination.format == "anndata" and any(x.are_samples for x in destination.labels[1:]):
+        raise ValueError(
+            "A has its cells or samples in columns, and AnnData keeps them in rows; save A.T"
+        )
+    for name, array in destination.companions.items():
+        if (destination.format, destination.name) != ("anndata", "X"):
+            raise ValueError(f"{name} goes only with AnnData's X; write a .h5ad file, with no name")
+        extent = shape[-1] if name.startswith("varm") else shape[0]
+        if isinstance(array, np.ndarray) and len(array) != extent:
+            raise ValueError(f"{name} has shape {array.shape}; expected {extent:,} rows")
+
+
+def can_take_blocks(destination: Destination, sparse_format: str | None) -> bool:
+    return destination.format == "matrix-market" or (destination.is_hdf5 and sparse_format != "coo")
+
+
+def as_format(matrix: Any, format: str) -> Any:
+    """A sparse or dense `matrix` as "csr", "csc" or "coo", if the pointers would fit in memory."""
+    if not scipy.sparse.issparse(matrix):
+        matrix = scipy.sparse.coo_array(matrix[:, None] if matrix.ndim == 1 else matrix)
+    if format not in ("coo", matrix.format):
+        nbytes = 8 * matrix.shape[format == "csc"] + matrix.nnz * (matrix.dtype.itemsize + 4)
+        require_memory(nbytes, f"a {format.upper()} matrix of shape {matrix.shape}")
+    return from_scipy(matrix.asformat(format))
 
 
 def check_room(destination: Destination) -> None:
@@ -136,10 +200,7 @@ def as_sparse(argument: str, matrix: Any) -> Any:
 
 def as_dense(argument: str, given: Any) -> Array:
     if isinstance(given, StreamedMatrix):
-        raise TypeError(
-            f"{argument} is a matrix on disk; pass its row_blocks() to sparsekit.writer, or run "
-            "'sparsekit convert'"
-        )
+        raise TypeError(f"{argument} is a matrix on disk; pass its row_blocks(), or save it whole")
     if np.ma.is_masked(given):
         raise ValueError(f"{argument} has masked entries, which no file marks; fill them first")
     array = np.asarray(given)
@@ -177,6 +238,29 @@ def whole_file(destination: Destination) -> Iterator[BinaryIO]:
         yield stack.enter_context(stream)
 
 
+def _write_streamed(destination: Destination, A: StreamedMatrix, format: str) -> None:
+    view = A._view if format == "csr" else A._view.T
+    # The rest of the budget is for what becomes of a block: its chunks, or its text.
+    room, share = view.budget // 4, view.budget // (2 if destination.is_hdf5 else 4)
+    with closing(rows.row_blocks(view.within(share), destination.path.parent)) as blocks:
+        if destination.is_hdf5:
+            from ._hdf5.writer import write_lines
+
+            known = A.nnz if A._is_whole else 0
+            with write_lines(destination, format, view.shape[1], A.dtype, known, room) as sink:
+                for _, block in blocks:
+                    sink.append(block)
+            return
+        with whole_file(destination) as file:
+            count, entries = rows.count_entries(view), (_entries(*each, format) for each in blocks)
+            matrix_market.write_coordinate(file, A, count, entries)
+
+
+def _entries(start: int, lines: Any, format: str) -> tuple[Any, ...]:
+    major, minor = lines.tocoo(copy=False).coords
+    return lines.data, *(major.astype(np.int64) + start, minor)[:: 1 if format == "csr" else -1]
+
+
 def _write_sparse(destination: Destination, matrix: Any) -> None:
     if destination.is_hdf5:
         from ._hdf5.writer import write_sparse
@@ -191,7 +275,9 @@ def _write_sparse(destination: Destination, matrix: Any) -> None:
     elif destination.format == "matrix-market":
         entries = (canonical(matrix) if matrix.dtype.kind in "biu" else matrix).tocoo(copy=False)
         with whole_file(destination) as file:
-            matrix_market.write_coordinate(file, entries, [(entries.data, *entries.coords)])
+            matrix_market.write_coordinate(
+                file, entries, entries.nnz, [(entries.data, *entries.coords)]
+            )
     else:
         raise ValueError(
             f"A is sparse and a {destination.format} file is dense; write .h5, .mtx or .npz, or "

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ\0": lzma}
-# Only numbers matter, and every Windows code page spells them alike.
+# Only numbers and labels in ASCII or Unicode matter, and Windows code pages spell ASCII alike.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # After a #, a spreadsheet's word for a lost value, in any language, starts no comment.
 _SKIPPED = re.compile(r"[\s\x1a]*+($|%|#(?!N/[A-Z]\b|NV\b|[¡¿]?[^\W\da-z]++(/0)?[!?]))")

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
+from threading import Event
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -23,19 +25,28 @@ def map_ahead(
             yield results.popleft().result()
 
 
-def for_each(work: Callable[[int], None], items: range, threads: int) -> None:
-    """Threads of their own do this, since the kernels' pool may be multiplying meanwhile."""
-    remaining = iter(items)
+def for_each(
+    work: Callable[[int], None], items: range, threads: int, stopped: Event | None = None
+) -> None:
+    """Threads of their own do this, since the kernels' pool may be multiplying meanwhile.
+
+    An error or Ctrl-C sets `stopped`, after which no item is begun.
+    """
+    remaining, stop = iter(items), stopped or Event()
 
     def drain() -> None:
         try:
-            for item in remaining:
+            for item in takewhile(lambda _: not stop.is_set(), remaining):
                 work(item)
-        finally:
-            deque(remaining, 0)  # after an error or Ctrl-C, leave the others nothing to do
+        except BaseException:
+            stop.set()
+            raise
 
     with ThreadPoolExecutor(max(1, threads), thread_name_prefix="sparsekit-read") as pool:
-        helpers = [pool.submit(drain) for _ in range(min(threads, len(items)) - 1)]
-        drain()
-        for helper in helpers:
-            helper.result()
+        try:
+            helpers = [pool.submit(drain) for _ in range(min(threads, len(items)) - 1)]
+            drain()
+            for helper in helpers:
+                helper.result()
+        finally:
+            stop.set()

@@ -278,12 +278,6 @@ def test_metadata_too_long_for_an_old_root_has_a_remedy(path):
     sk.save(path, sp.eye_array(2), "K", metadata=metadata)
 
 
-def test_a_streamed_matrix_is_pointed_to_the_writer(tmp_path, path):
-    sk.save(path, sp.eye_array(2, format="csr"))
-    with sk.open(path) as F, pytest.raises(TypeError, match="row_blocks"):
-        sk.save(tmp_path / "copy.h5", F)
-
-
 @pytest.mark.parametrize("shape", [(3,), (3, 1), (3, 2)])
 def test_vectors_without_a_name_do_not_hide_the_matrix(path, rng, shape):
     matrix, vectors = sp.eye_array(3, format="csr"), rng.normal(size=shape)

@@ -121,7 +121,7 @@ def test_distant_rows_are_read_without_what_lies_between(path, rng, monkeypatch)
     read = StoredArray.read
     with sk.open(anndata_file(path, matrix)) as F:
         monkeypatch.setattr(
-            StoredArray, "read", lambda c, a, b: asked.append(b - a) or read(c, a, b)
+            StoredArray, "read", lambda c, a, b, *out: asked.append(b - a) or read(c, a, b, *out)
         )
         assert_same(F[[0, 2, 300, 599]], matrix[[0, 2, 300, 599]])
         assert_same(F[-1], matrix[[-1]])

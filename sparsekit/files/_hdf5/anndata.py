@@ -1,10 +1,15 @@
 """What makes an HDF5 file an AnnData object, around the matrices in it."""
 
+import warnings
+from importlib.util import find_spec
 from typing import Any
 
 import h5py
 import numpy as np
 
+from ..._core.extras import require
+from .._assemble import Array
+from .._labels import Labels, Table, as_text, columns_of, is_numbering, needs_anndata
 from .draft import Draft
 from .node import Node, is_anndata
 
@@ -19,11 +24,28 @@ _ALIGNMENT = {
     "uns": (None, None),
 }
 _MAPPINGS = [place for place in _ALIGNMENT if place != "X"]
+_RAW = {"raw/X": ("obs", "raw/var"), "raw.X": ("obs", "raw.var")}
 _NAMES_AT_ONCE = 1 << 16
 
 
 def encode(element: Any, kind: str, version: str = "0.1.0") -> None:
     element.attrs.update({"encoding-type": kind, "encoding-version": version})
+
+
+def frames_of(name: str) -> tuple[str | None, ...]:
+    """The frame that labels each axis of the element `name`."""
+    return _RAW.get(name) or _ALIGNMENT.get(name.partition("/")[0], ())
+
+
+def companions(root: Node) -> dict[str, Any]:
+    """All but `X` and its frames. Before AnnData 0.8, elements referred to others by address."""
+    if root.encoding != ("anndata", "0.1.0"):
+        return {}
+    members = [(key, node) for key, node in root.children() if key == "raw"]
+    for place in _MAPPINGS:
+        if (mapping := root.child(place)).is_group and mapping.encoding == ("dict", "0.1.0"):
+            members += [(f"{place}/{key}", node) for key, node in mapping.children()]
+    return {name: node.handle for name, node in members if isinstance(node, Node)}
 
 
 def check_place(file: Any, name: str) -> None:
@@ -53,7 +75,7 @@ def check_place(file: Any, name: str) -> None:
             )
 
 
-def complete(draft: Draft, name: str, shape: tuple[int, ...]) -> None:
+def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -> None:
     """Check the element `name` against the file's frames, or give a new file its frames."""
     file = draft.file
     root, frames = Node(file), _ALIGNMENT[name.partition("/")[0]]
@@ -66,37 +88,104 @@ def complete(draft: Draft, name: str, shape: tuple[int, ...]) -> None:
         encode(file, "anndata")
         for mapping in sorted({*_MAPPINGS} - {*file}):  # which `concat_on_disk` needs
             encode(file.create_group(mapping), "dict")
-    for frame, extent in zip(frames, shape, strict=False):
+    for frame, extent, given in zip(frames, shape, labels or map(Labels, shape), strict=False):
         if frame is None:
-            continue
-        if not root.has(frame):
-            _write_frame(draft, frame, extent)
+            draft.destination.leave_out(given)
+        elif not root.has(frame):
+            _write_frame(draft, frame, given)
         elif (length := _frame_length(root, frame)) not in (None, extent):
             raise ValueError(
                 f"the shape is {shape} and the file's {frame!r} has {length:,} rows; expected "
                 f"{name!r} to match it. Write a new file, or use a name under 'uns'"
             )
+        elif given.are_named:
+            names = read_names(root, frame, extent)
+            if names is None or is_numbering(names):
+                draft.destination.leave_out(given)
+            elif not np.array_equal(names, given.names):  # type: ignore[arg-type]
+                raise ValueError(
+                    f"the matrix's labels differ from the file's {frame!r}; expected the same, in "
+                    "the same order. Select them by name, or write a new file"
+                )
+
+
+def read_names(root: Node, frame: str, size: int) -> Array | None:
+    node = root.child(frame)
+    if node.handle is None:
+        return None
+    if not node.is_group:  # before AnnData 0.7, a frame was one dataset of records
+        records = node.vector(".", size)
+        return as_text(records[records.dtype.names[0]] if records.dtype.names else records)
+    index = node.child(node.text("_index") or "_index")
+    if index.has("codes"):
+        return as_text(index.dataset("categories")[()][index.vector("codes", size)])
+    if index.handle is None:
+        return None
+    return as_text(index.vector("values" if index.is_group else ".", size))
+
+
+def read_table(root: Node, frame: str, size: int) -> Table:
+    node = root.child(frame)
+    if not node.is_group:  # whose categories lie elsewhere
+        keys = () if node.handle is None else node.handle.dtype.names or ()
+        return Table({}, [f"{frame}/{key} (from before AnnData 0.7)" for key in keys[1:]])
+    title = node.text("_index") or "_index"
+    keys = [f"{frame}/{key}" for key in node.handle if key not in (title, "__categories")]
+    if not keys or not find_spec("anndata"):
+        return Table({}, [*map(needs_anndata, keys)], title)
+    _check_own(node)
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):  # of 0.7
+        table = require("anndata").io.read_elem(node.handle)
+    if len(table) != size:
+        raise ValueError(f"{frame!r} has {len(table):,} rows; expected {size:,}, as in the matrix")
+    return Table(columns_of(table), [], title)
+
+
+def _check_own(node: Node, depth: int = 3) -> None:
+    """Refuse whatever leads to another file, as `anndata` would not."""
+    if not node.is_group:
+        node.dataset()
+    for key in node.handle if node.is_group and depth else ():
+        _check_own(node.child(key), depth - 1)
 
 
 def _frame_length(root: Node, frame: str) -> int | None:
     node = root.child(frame)
     if node.has_attribute("df:shape"):  # frames of version 0.3.0
         return int(node.attribute("df:shape")[0])
-    if node.is_group:  # before AnnData 0.7, a frame was one dataset of records
+    if node.is_group:
         node = node.child(node.text("_index") or "_index")
-    if node.is_group:  # an index with missing values
-        node = node.child("values")
+    if node.is_group:  # an index of categories, or with missing values
+        node = node.child("codes" if node.has("codes") else "values")
     return None if node.handle is None else len(node.handle)
 
 
-def _write_frame(draft: Draft, name: str, length: int) -> None:
-    """A data frame without columns, indexed "0", "1", ... as `anndata` would."""
-    frame = draft.file.create_group(name)
+def _write_frame(draft: Draft, name: str, labels: Labels) -> None:
+    """Without names, the rows are "0", "1", ... as `anndata` would have them."""
+    frame, (columns, left_out, title) = draft.file.create_group(name), labels.read_table()
+    draft.destination.left_out += left_out
     encode(frame, "dataframe", "0.2.0")
-    frame.attrs.update({"_index": "_index", "column-order": np.empty(0, h5py.string_dtype())})
-    index = frame.create_dataset("_index", (length,), h5py.string_dtype())
-    encode(index, "string-array", "0.2.0")
-    for start in range(0, length, _NAMES_AT_ONCE):
+    frame.attrs.update({"_index": title, "column-order": np.array([*columns], h5py.string_dtype())})
+    _write_strings(
+        draft, frame, title, range(labels.size) if labels.names is None else labels.names
+    )
+    for key, column in columns.items():
+        if key == title:  # anndata lets a column repeat the names, and stores them once
+            continue
+        if not isinstance(column, np.ndarray):
+            anndata = require("anndata")
+            with anndata.settings.override(allow_write_nullable_strings=True):
+                anndata.io.write_elem(frame, key, column)
+        elif column.dtype.kind in "UO":
+            _write_strings(draft, frame, key, column)
+        else:
+            encode(frame.create_dataset(key, data=column), "array", "0.2.0")
+
+
+def _write_strings(draft: Draft, frame: Any, key: str, items: Any) -> None:
+    dataset = frame.create_dataset(key, (len(items),), h5py.string_dtype())
+    encode(dataset, "string-array", "0.2.0")
+    for start in range(0, len(items), _NAMES_AT_ONCE):
         draft.poll()
-        stop = min(start + _NAMES_AT_ONCE, length)
-        index[start:stop] = np.array([*map(str, range(start, stop))], object)
+        part = items[start : start + _NAMES_AT_ONCE]
+        dataset[start : start + len(part)] = np.array([*map(str, part)], object)

@@ -137,7 +137,10 @@ class Repeated:
         """There is nothing in the file to check."""
 
     def read(self, start: int = 0, stop: int | None = None, buffer: Array | None = None) -> Array:
-        return np.full((self.size if stop is None else stop) - start, self._value, self.dtype)
+        count = (self.size if stop is None else stop) - start
+        out = np.empty(count, self.dtype) if buffer is None else buffer[:count]
+        out[:] = self._value
+        return out
 
 
 AnyArray = StoredArray | Repeated

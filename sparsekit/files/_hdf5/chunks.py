@@ -1,4 +1,4 @@
-"""Chunks that are checksummed and inflated here, on several threads.
+"""Chunks that are read, checksummed and inflated here, on several threads.
 
 HDF5's own filters run one at a time under its global lock, and its Fletcher-32 is slower than the
 rest of a read. The files are the same either way. Chunks are runs of whole rows.
@@ -9,14 +9,13 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from sparsekit.kernels.runtime.fletcher import fletcher32, read_checked
+from sparsekit.kernels.runtime.fletcher import fletcher32, read_checked, read_plain
 from sparsekit.kernels.runtime.pool import get_num_threads
 
 from .._assemble import Array
@@ -27,6 +26,7 @@ CHUNK_BYTES = 1 << 20  # longer ones leave the cache before their checksum; shor
 _DEFLATE, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 _FLETCHER = h5py.h5z.FILTER_FLETCHER32
 _LEAST_BYTES = 1 << 18  # with fewer, HDF5 is done before threads start or a kernel loads
+_LEAST_PLAIN_CHUNK = 1 << 12  # the offsets of shorter ones would be a large part of the file
 _BYTES_PER_TASK = 1 << 23  # of chunks that need only be checked
 
 ChunkReader = Callable[[Array, int], bool]
@@ -52,39 +52,56 @@ def _is_checksummed(dataset: Any) -> bool:
 
 def chunk_reader(dataset: Any, dtype: np.dtype[Any]) -> ChunkReader | None:
     """None if reading `dataset` as `dtype` is better left to HDF5."""
-    if not dataset.chunks or dataset.chunks[1:] != dataset.shape[1:]:
-        return None
     if dataset.nbytes < _LEAST_BYTES or dataset.id.get_type() != h5py.h5t.py_create(dtype):
         return None
-    if dataset.id.get_num_chunks() * dataset.chunks[0] < len(dataset):
+    file = dataset.file
+    by_offset = (file.driver, file.mode) == ("sec2", "r") and hasattr(os, "preadv")
+    if not dataset.chunks:
+        offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
+        return _OffsetReader(dataset, np.array([offset])) if by_offset and offset else None
+    rows, codes = dataset.chunks[0], [*filters(dataset)]
+    if dataset.chunks[1:] != dataset.shape[1:] or dataset.id.get_num_chunks() * rows < len(dataset):
         return None
-    codes, file = [*filters(dataset)], dataset.file
     if codes[codes[:1] == [_SHUFFLE] :] in ([_DEFLATE], [_DEFLATE, _FLETCHER]):
         return partial(_inflate, dataset, _SHUFFLE in codes)
     # HDF5's versions disagree on whether a chunk's address counts the user block.
-    ordinary = (file.driver, file.mode, file.userblock_size) == ("sec2", "r", 0)
-    by_offset = hasattr(os, "preadv") and hasattr(dataset.id, "chunk_iter")  # HDF5 1.12.3
-    return _checked_reader(dataset) if ordinary and by_offset and _is_checksummed(dataset) else None
-
-
-def _checked_reader(dataset: Any) -> ChunkReader:
-    size, rows, handle = _chunk_bytes(dataset), dataset.chunks[0], dataset.id
-    descriptor, local = dataset.file.id.get_vfd_handle(), threading.local()
+    if not by_offset or file.userblock_size or not hasattr(dataset.id, "chunk_iter"):  # HDF5 1.12.3
+        return None
+    if not (_is_checksummed(dataset) if codes else _chunk_bytes(dataset) >= _LEAST_PLAIN_CHUNK):
+        return None
     offsets = np.full(-(-len(dataset) // rows), -1)
-    handle.chunk_iter(lambda chunk: offsets.put(chunk.chunk_offset[0] // rows, chunk.byte_offset))
+    dataset.id.chunk_iter(lambda at: offsets.put(at.chunk_offset[0] // rows, at.byte_offset))
+    return _OffsetReader(dataset, offsets)
 
-    def read(out: Array, row: int) -> bool:
-        start, tasks = row * (size // rows), 1 if row else max(1, len(out) // _BYTES_PER_TASK)
-        if start + len(out) > len(offsets) * size or not handle.valid:
+
+class _OffsetReader:
+    """Of the chunks at `offsets` in the file. A contiguous dataset is one chunk."""
+
+    def __init__(self, dataset: Any, offsets: Array) -> None:
+        self._handle, self._descriptor = dataset.id, dataset.file.id.get_vfd_handle()
+        self._size = _chunk_bytes(dataset) if dataset.chunks else int(dataset.nbytes)
+        self._offsets, self._row_bytes = offsets, int(dataset.nbytes) // len(dataset)
+        self._is_checked, self._local = bool(filters(dataset)), threading.local()
+
+    def __call__(self, out: Array, row: int) -> bool:
+        start, tasks = row * self._row_bytes, 1 if row else max(1, len(out) // _BYTES_PER_TASK)
+        if not 0 <= start <= len(self._offsets) * self._size - len(out) or not self._handle.valid:
             return False
-        # Taken away meanwhile, so that a chunk which fails is not kept.
-        edge = vars(local).pop("edge", None) or (np.empty(size, np.uint8), np.full(1, -1))
-        with suppress(IndexError):
-            read_checked(tasks, descriptor, offsets, start, out, *edge, np.empty((tasks, 5), "i8"))
-            local.edge = edge
-        return hasattr(local, "edge")
-
-    return read
+        chunks = tasks, self._descriptor, self._offsets
+        try:
+            if not self._is_checked:
+                read_plain(*chunks, self._size, start, out)
+                return True
+            # Taken away meanwhile, so that a chunk which fails is not kept.
+            edge = vars(self._local).pop("edge", None) or (
+                np.empty(self._size, "u1"),
+                np.full(1, -1),
+            )
+            read_checked(*chunks, start, out, *edge, np.empty((tasks, 5), "i8"))
+        except IndexError:
+            return False
+        self._local.edge = edge
+        return True
 
 
 def _inflate(dataset: Any, shuffled: bool, out: Array, row: int) -> bool:

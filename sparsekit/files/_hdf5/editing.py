@@ -1,5 +1,6 @@
 """Making room for a matrix in a draft of an HDF5 file, and touching nothing else in it."""
 
+import copy
 import errno
 import shutil
 from collections.abc import Iterator
@@ -37,11 +38,21 @@ def editing(destination: Destination) -> Iterator[Draft]:
                 _check_name(file, destination)
                 kept = _other_attributes(file, destination.name)
                 _vacate(file, destination)
+                if (labels := destination.labels) and destination.format == "anndata":
+                    anndata.complete(draft, destination.name, (*(x.size for x in labels),), *labels)
             yield draft
             with draft.change() as file:
                 for key, (value, dtype) in kept.items():
                     if key not in (attributes := file[destination.name].attrs):
                         attributes.create(key, value, dtype=dtype)
+
+
+def make_room(draft: Draft, name: str) -> None:
+    """Free a further `name`, on the same terms as the destination's own."""
+    other = copy.copy(draft.destination)
+    other.name = name
+    _check_name(draft.file, other)
+    _vacate(draft.file, other)
 
 
 @contextmanager

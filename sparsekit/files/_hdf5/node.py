@@ -7,11 +7,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ..._core.memory import require_memory
 from .._container import ReadOptions
 from .._record import MOST_ITEMS, Record
-from .arrays import StoredArray, is_external
+from .arrays import StoredArray, check_filters, is_external
 
 _REMEDY = "pass follow_external=True (--follow-external) if you trust the file"
+_BYTES_PER_LABEL = 200  # as bytes, as Python's string and as NumPy's
 _MOST_SOFT_LINKS = 16  # HDF5's own limit
 _LONGEST_ATTRIBUTE = 65_000  # in a group of HDF5's oldest format, which is h5py's default
 
@@ -102,6 +104,17 @@ class Node:
         if is_external(dataset) and not self.options.follow_external:
             raise ValueError(f"{dataset.name!r} keeps its values in other files; {_REMEDY}")
         return dataset
+
+    def vector(self, key: str, size: int) -> Any:
+        """The content of a dataset that has an item for each of `size` rows or columns."""
+        dataset = self.dataset(key)
+        if dataset.shape != (size,):
+            raise ValueError(
+                f"{dataset.name!r} has shape {dataset.shape}; expected {size:,} labels"
+            )
+        check_filters(dataset)
+        require_memory(size * (_BYTES_PER_LABEL + 5 * dataset.dtype.itemsize), repr(dataset.name))
+        return dataset[()]
 
     def array(self, key: str, dtype: np.dtype[Any] | None = None) -> StoredArray:
         return StoredArray(self.dataset(key), dtype)

@@ -1,5 +1,6 @@
 """An HDF5 file, or one group of it, as a container."""
 
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import h5py
 
 from .._container import ROOT, Container, MatrixInfo, ReadOptions
-from . import layouts
+from .._labels import Labels
+from . import anndata, layouts
+from .labels import labels_of
 from .node import Node
 from .stored import Stored, StoredDense
 
@@ -73,6 +76,29 @@ class Hdf5File(Container):
 
     def streamable(self, name: str) -> Stored | None:
         return stored if (stored := self.stored(name)).streamable else None
+
+    def labels(self, name: str) -> tuple[Labels, ...]:
+        return labels_of(self._root.child(name), self.describe(name).shape, self.label_of(name))
+
+    def companions(self, name: str) -> dict[str, Any]:
+        return anndata.companions(self._root) if name == "X" else {}
+
+    def besides(self, name: str, kept: Collection[str]) -> list[str]:
+        parts = (f"{name}/{key}".lstrip("/") for key in layouts.parts(self._root.child(name)))
+        used = {*kept, *parts} | ({name} if not self._root.child(name).is_group else set())
+
+        def others(node: Node, prefix: str) -> Iterator[str]:
+            for key, child in node.children():
+                if (path := prefix + key) in used or key in _MATLAB_INTERNALS:
+                    continue
+                if isinstance(child, str) or not child.is_group:
+                    yield path
+                elif any(each.startswith(f"{path}/") for each in used):
+                    yield from others(child, f"{path}/")
+                elif len(child.handle):
+                    yield path
+
+        return list(others(self._root, ""))
 
     def stored(self, name: str) -> Stored:
         node = self._root.child(name)

@@ -86,7 +86,18 @@ class StoredDense:
     source: Any
     by_columns: bool = False
     missing: Sequence[Any] = ()
-    streamable = False
+
+    @property
+    def streamable(self) -> bool:
+        return len(self.info.shape) == 2
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The least that is decoded to read a row."""
+        if isinstance(self.source, AnyArray):
+            return self.source.chunk_bytes
+        rows = (self.source.chunks or (0, 0))[self.by_columns]
+        return int(rows * self.info.shape[1] * self.info.dtype.itemsize)
 
     def read(self, rows: slice = slice(None)) -> Array:
         """Consecutive `rows` of a vector or a matrix, and nothing else."""

@@ -13,7 +13,7 @@ from .._destination import Destination
 from . import anndata, binsparse
 from .chunks import CHUNK_BYTES, ChunkWriter
 from .draft import Draft
-from .editing import editing
+from .editing import editing, make_room
 from .layouts import METADATA_ATTRIBUTE
 from .node import set_text
 
@@ -158,3 +158,11 @@ def _describe(draft: Draft, format: str, shape: tuple[int, ...], dtype: Any, *bl
     if metadata:
         set_text(element, METADATA_ATTRIBUTE, json.dumps(metadata))
     anndata.complete(draft, draft.destination.name, shape)
+    for name, companion in draft.destination.companions.items():
+        draft.poll()
+        if not isinstance(companion, np.ndarray):
+            draft.file.copy(companion, name)
+            continue
+        make_room(draft, name)
+        _write(draft, draft.file, name, companion)
+        anndata.encode(draft.file[name], "array", "0.2.0")

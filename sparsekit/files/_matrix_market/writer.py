@@ -13,10 +13,12 @@ from .._assemble import Array
 _ENTRIES_AT_ONCE = 1 << 20
 
 
-def write_coordinate(file: BinaryIO, matrix: Any, blocks: Iterable[tuple[Array, ...]]) -> None:
-    """Write `matrix`, whose values, rows and columns come in `blocks`."""
+def write_coordinate(
+    file: BinaryIO, matrix: Any, count: int, blocks: Iterable[tuple[Array, ...]]
+) -> None:
+    """Write `matrix`, whose `count` values, rows and columns come in `blocks`."""
     (field, written), (m, n) = _field(matrix.dtype), matrix.shape
-    file.write(f"%%MatrixMarket matrix coordinate {field} general\n{m} {n} {matrix.nnz}\n".encode())
+    file.write(f"%%MatrixMarket matrix coordinate {field} general\n{m} {n} {count}\n".encode())
     for block in blocks:
         for start in range(0, len(block[0]), _ENTRIES_AT_ONCE):
             values, *coords = (array[start : start + _ENTRIES_AT_ONCE] for array in block)

@@ -1,52 +1,114 @@
-"""Products with a matrix on disk: one block is read while the kernels use another."""
+"""Products with a view, and its moments, each in one pass."""
 
 from contextlib import closing
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse
 
 from sparsekit.kernels import host
-from sparsekit.kernels.runtime.operands import KERNEL_DTYPES, for_kernels
+from sparsekit.kernels.host import streaming as kernels
+from sparsekit.kernels.runtime.operands import KERNEL_DTYPES, cache_aligned, for_kernels
+from sparsekit.kernels.runtime.pool import task_count
 
 from ..._core.memory import require_memory
 from .._assemble import Array
-from .lines import Block, Lines
+from .passes import accumulate
+from .rows import row_blocks
+from .view import Piece, View, size
 
-_FEWEST_ENTRIES_PER_ROW = 16  # with fewer, zeroing and adding an output costs what it gains
+_DENSE = 0.2  # the share of nonzeros from which BLAS forms a Gram matrix sooner
 
 
-def multiply(lines: Lines, x: Array, *, transposed: bool) -> Array:
-    """`A x`, where the rows of A are the `lines`, or else its columns are."""
-    dtype = np.result_type(lines.dtype, x.dtype, np.float32 if x.dtype.kind == "f" else bool)
-    shape = (lines.width if transposed else lines.count, *x.shape[1:])
+class Moments(NamedTuple):
+    """Of each row or column. `squares` is Σ|x − mean|² over all of its elements."""
+
+    nonzeros: Array
+    sums: Array
+    squares: Array
+
+
+def multiply(view: View, x: Array) -> Array:
+    """`A x`."""
+    dtype = np.result_type(view.dtype, x.dtype, np.float32 if x.dtype.kind == "f" else bool)
+    shape = (view.shape[0], *x.shape[1:])
     require_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, f"a product of shape {shape}")
     x, out = for_kernels(x, dtype), np.zeros(shape, dtype)
 
-    def add_product(out: Array, block: Block) -> None:
-        span = np.s_[block.start : block.stop]
-        source, target = (x[span], out) if transposed else (x, out[span])
+    def add(out: Array, piece: Piece) -> None:
+        source, target = (x[piece.at], out) if piece.axis else (x, out[piece.at])
         if dtype not in KERNEL_DTYPES:
-            matrix = lines.matrix(block)
-            target += (matrix.T if transposed else matrix) @ source
-            return
-        try:
-            product = host.add_csc_product if transposed else host.csr_product
-            product((block.values, block.indices, block.pointers), source, target)
-        except IndexError:  # the kernels check each index; validation can say which is wrong
-            lines.matrix(block)
-            raise
+            matrix = piece.block.matrix(view.shape[1 - piece.axis])
+            target += (matrix.T if piece.axis else matrix) @ source
+        else:
+            (host.add_csc_product if piece.axis else host.add_csr_product)(
+                piece.block, source, target
+            )
+        if not piece.axis:
+            out[piece.at] = target
 
-    is_busy = lines.entries >= _FEWEST_ENTRIES_PER_ROW * len(out)
-    if not transposed and x.ndim == 1:  # blocks write to different rows
-        lines.share(partial(add_product, out), partial(add_product, out))
-    elif transposed and out.nbytes <= lines.spare_bytes and is_busy:
-        # With an output each, both threads can scatter at once.
-        other = np.zeros(shape, dtype)
-        lines.share(partial(add_product, out), partial(add_product, other))
-        with np.errstate(all="ignore"):  # as silent about infinities as the kernels are
+    return _total(out, accumulate(view, 0, out, add, check=dtype not in KERNEL_DTYPES))
+
+
+def multiply_gram(view: View, x: Array) -> Array:
+    """`Aᴴ A x` for a view that `has_whole_rows`, and `x` in double precision."""
+    x, out = for_kernels(x), cache_aligned(x.shape, x.dtype)
+
+    def add(out: Array, piece: Piece) -> None:
+        image = np.zeros((size(piece.at), *x.shape[1:]), x.dtype)
+        host.add_csr_product(piece.block, x, image)
+        host.add_csc_product(piece.block, image.conj(), out)
+
+    return _total(out, accumulate(view, 1, out, add, check=False)).conj()
+
+
+def gram(view: View) -> tuple[Array, Array]:
+    """The upper triangle of `Aᴴ A` and the columns' sums, in double precision and in the budget."""
+    n, dtype = view.shape[1], np.result_type(view.dtype, float)
+    out, sums = np.zeros((n, n), dtype), np.zeros(n, dtype)
+    rank_update = scipy.linalg.get_blas_funcs("herk" if dtype.kind == "c" else "syrk", (out,))
+    with closing(row_blocks(view.within(view.budget - out.nbytes))) as blocks:
+        for _, block in blocks:
+            m, pattern = block.shape[0], (block.indices, block.indptr)
+            block.data = block.data.astype(dtype, copy=False)
+            host.add_csc_product((block.data, *pattern), np.ones(m, dtype), sums)
+            if block.nnz > _DENSE * m * n:
+                rank_update(1, block.toarray().T, 1, out.T, lower=True, overwrite_c=True)
+                continue
+            order = np.arange(block.nnz, dtype=block.indices.dtype)
+            columns = scipy.sparse.csr_array((order, *pattern), block.shape).tocsc()
+            by_columns = columns.data, columns.indices, columns.indptr
+            tasks = task_count(block.nnz**2 // (2 * m))
+            kernels.add_gram(tasks, (block.data, *pattern), by_columns, out)
+    return out, sums
+
+
+def moments(view: View) -> Moments:
+    """Of the rows, in double precision."""
+    (m, n), dtype = view.shape, np.dtype(complex if view.dtype.kind == "c" else float)
+    require_memory(7 * m * dtype.itemsize, f"the moments of {m:,} rows or columns")
+    out = cache_aligned((m, 4), dtype)
+
+    def add(out: Array, piece: Piece) -> None:
+        values, indices, pointers = piece.block
+        values = values if values.dtype in KERNEL_DTYPES else values.astype(dtype)
+        if piece.axis:
+            kernels.add_column_moments(values, indices, out)
+        else:
+            kernels.add_row_moments(values, pointers, target := out[piece.at])
+            out[piece.at] = target
+
+    for other in accumulate(view, 0, out, add):
+        kernels.merge_moments(out, other)
+    nonzeros, sums, means, squares = out.T
+    with np.errstate(all="ignore"):  # the zeros join the rest
+        squares = squares.real + abs(means) ** 2 * (nonzeros * (n - nonzeros)).real / n
+    return Moments(nonzeros.real.astype(np.int64), sums.copy(), squares)
+
+
+def _total(out: Array, others: list[Array]) -> Array:
+    with np.errstate(all="ignore"):  # as silent about infinities as the kernels are
+        for other in others:
             out += other
-    else:
-        with closing(lines.blocks()) as blocks:
-            for block in blocks:
-                add_product(out, block)
     return out

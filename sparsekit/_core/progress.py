@@ -1,4 +1,4 @@
-"""A progress bar for the evaluation of integrals."""
+"""A progress bar for work that may take long."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,7 +7,9 @@ from typing import Any
 
 
 @contextmanager
-def progress_bar(total: int, unit: str, wanted: bool | None) -> Iterator[Callable[[int], Any]]:
+def progress_bar(
+    title: str, total: int, unit: str, wanted: bool | None, *, leave: bool = True
+) -> Iterator[Callable[[int], Any]]:
     """Yield the function that advances it. By default, only someone who is watching gets one."""
     is_watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
     # Even a disabled bar starts a thread, and fixes multiprocessing's start method.
@@ -17,5 +19,5 @@ def progress_bar(total: int, unit: str, wanted: bool | None) -> Iterator[Callabl
     from tqdm.auto import tqdm
 
     delay = 0 if wanted else 1
-    with tqdm(None, "integrals", total, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
+    with tqdm(None, title, total, leave, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
         yield bar.update

@@ -1,0 +1,164 @@
+"""Kernels on a block of CSR rows. Only `is_canonical` checks it, so that comes first.
+
+All but `add_gram` run on the calling thread, since the threads of a pass have a block each.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ...runtime.jit import compiled, inlined
+from ...runtime.pool import parallel
+from ...runtime.simd import conj, fma, lanes_in, load, outside, raw, shift, total, zero, zeros
+from ...runtime.team import fork
+
+
+@compiled
+def is_canonical(indices: Any, pointers: Any, width: int) -> bool:
+    """Whether the indices rise in each row. One that is out of range raises `IndexError`."""
+    columns, stored, falls = raw(indices), len(indices), 0
+    if not stored:
+        return True
+    is_outside = outside(columns[0], width)
+    for entry in range(1, stored):
+        is_outside |= outside(columns[entry], width)
+        falls += columns[entry] <= columns[entry - 1]
+    if is_outside:
+        raise IndexError
+    for row in range(1, len(pointers) - 1):
+        start = pointers[row]
+        if start > 0 and start < pointers[row + 1]:
+            falls -= columns[start] <= columns[start - 1]
+    return falls == 0
+
+
+@compiled
+def keep_ranges(array: Any, starts: Any, stops: Any) -> None:
+    """Move rising ranges of `array` to its front."""
+    target = raw(array)
+    for k in range(len(starts)):
+        source, count = shift(raw(array), starts[k]), stops[k] - starts[k]
+        for entry in range(count):
+            target[entry] = source[entry]
+        target = shift(target, count)
+
+
+@compiled
+def keep_columns(data: Any, indices: Any, pointers: Any, places: Any, first: int) -> None:
+    """Renumber column `j` as `places[j - first]`, in place. A place of -1, as the last is, goes."""
+    values, columns, table = raw((data, indices, places))
+    start, kept, last = 0, 0, np.uint64(len(places) - 1)
+    for row in range(1, len(pointers)):
+        for entry in range(start, pointers[row]):
+            place = table[min(np.uint64(columns[entry] - first), last)]
+            values[kept], columns[kept] = values[entry], place
+            kept += place >= 0  # a branch would be mispredicted
+        start, pointers[row] = pointers[row], kept
+
+
+@compiled
+def scale(data: Any, indices: Any, pointers: Any, factors: Any, by_row: bool, out: Any) -> None:
+    """`out` = each value times the factor of its row, or of its column."""
+    values, columns, by, target = raw((data, indices, factors, out))
+    for row in range(len(pointers) - 1):
+        for entry in range(pointers[row], pointers[row + 1]):
+            target[entry] = values[entry] * by[row if by_row else columns[entry]]
+
+
+@inlined
+def _merge(moments: Any, count: float, added: Any, mean: Any, squares: float) -> None:
+    """Join some numbers to others, of which `moments` has the count, sum, mean and Σ|x − mean|².
+
+    T. F. Chan, G. H. Golub and R. J. LeVeque, Amer. Statist. 37, 1983. For one, it is Welford's.
+    """
+    before, gap = moments[0].real, mean - moments[2]
+    step = gap * (count / (before + count))
+    moments[0], moments[1], moments[2] = before + count, moments[1] + added, moments[2] + step
+    moments[3] += squares + before * (gap.conjugate() * step).real
+
+
+@compiled
+def add_column_moments(data: Any, indices: Any, out: Any) -> None:
+    """Join the nonzero values to the moments of their columns, which are the rows of `out`."""
+    values, columns = raw((data, indices))
+    for entry in range(len(data)):
+        value = zero(raw(out)) + values[entry]
+        if value != 0:
+            _merge(shift(raw(out), 4 * np.int64(columns[entry])), 1.0, value, value, 0.0)
+
+
+@compiled
+def add_row_moments(data: Any, pointers: Any, out: Any) -> None:
+    """As `add_column_moments`, for rows. Each is read twice: for its mean, and for the rest."""
+    values, moments = raw((data, out))
+    lanes = lanes_in(moments, 2)
+    for row in range(len(out)):
+        start, stop, count = np.int64(pointers[row]), np.int64(pointers[row + 1]), 0
+        for entry in range(start, stop):
+            count += values[entry] != 0
+        if not count:
+            continue
+        sums = squares = zeros(moments, lanes)
+        for entry in range(start, stop, lanes):
+            sums = fma(1.0, load(values, entry, sums, stop - entry), sums)
+        mean = total(sums) * (1 / count)
+        # Vectors cannot skip the zeros that are stored.
+        tail = stop - (stop - start) % lanes if count == stop - start else start
+        less = fma(1.0, -mean, squares)
+        for entry in range(start, tail, lanes):
+            gaps = fma(1.0, load(values, entry, sums, lanes), less)
+            squares = fma(conj(gaps), gaps, squares)
+        rest = total(squares).real
+        for entry in range(tail, stop):
+            if values[entry] != 0:
+                rest += ((values[entry] - mean).conjugate() * (values[entry] - mean)).real
+        _merge(shift(moments, 4 * row), float(count), total(sums), mean, rest)
+
+
+@compiled
+def merge_moments(out: Any, other: Any) -> None:
+    """Join each row of `other` to that of `out`."""
+    for row in range(len(out)):
+        count = other[row, 0].real
+        if count:
+            _merge(
+                shift(raw(out), 4 * row), count, other[row, 1], other[row, 2], other[row, 3].real
+            )
+
+
+@compiled
+def count_columns(indices: Any, counts: Any) -> None:
+    """Add to `counts` how often each index occurs."""
+    for column in indices:
+        raw(counts)[column] += 1
+
+
+@compiled
+def distribute(entries: Any, start: int, bucket_of: Any, filled: Any, buckets: Any) -> int:
+    """Put each value, row and column from `start` on in its row's bucket, until one is full."""
+    values, rows, columns = raw(entries)
+    for entry in range(start, len(entries[0])):
+        bucket = raw(bucket_of)[rows[entry]]
+        at = raw(filled)[bucket]
+        if at == buckets.shape[1]:
+            return entry
+        slot, raw(filled)[bucket] = buckets[bucket, at], at + 1
+        slot.value, slot.row, slot.column = values[entry], rows[entry], columns[entry]
+    return len(entries[0])
+
+
+@parallel
+def add_gram(work: Any, by_rows: Any, by_columns: Any, out: Any) -> None:
+    """Add the upper triangle of `Aᴴ A` to `out`, a row at a time, which stays in the cache.
+
+    `by_rows` has the arrays of a sorted CSR matrix, and `by_columns` those of a CSC matrix whose
+    values are the positions of the same entries.
+    """
+    task, tasks = fork(work)
+    (values, columns, pointers), (positions, rows, starts) = raw(by_rows), raw(by_columns)
+    for i in range(task, len(out), tasks):
+        target = shift(raw(out), i * len(out))
+        for k in range(starts[i], starts[i + 1]):
+            factor = values[positions[k]].conjugate()
+            for entry in range(positions[k], pointers[rows[k] + 1]):
+                target[columns[entry]] += factor * values[entry]
