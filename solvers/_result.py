@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,8 +108,36 @@ class Attempt:
         return f"{solver} on {self.device} ({self.reason}): {ending}"
 
 
+class Verdict:
+    """What every result has: a `status`, or an array of them. It is true if all have converged."""
+
+    status: Any
+
+    @property
+    def converged(self) -> Any:
+        """Whether the recomputed residuals meet the tolerance, and the answer passes its checks."""
+        return self.status == Status.CONVERGED
+
+    def __bool__(self) -> bool:
+        return bool(np.all(self.converged))
+
+    def _checked(self, check: bool) -> Self:
+        if check and not self:
+            raise ConvergenceError(self)
+        return self
+
+
+class Solution(Verdict):
+    """A result that NumPy takes for its `x`."""
+
+    x: Any
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(as_array("x", self.x), dtype, copy=copy)
+
+
 @dataclass(frozen=True, eq=False)
-class SolveResult:
+class SolveResult(Solution):
     """The answer to a solve, and the verdict on it.
 
     For a 2-D `b`, `converged`, `status`, `iterations` and `residual` are arrays with an item for
@@ -163,11 +191,6 @@ class SolveResult:
     _advice: tuple[str, ...] = field(repr=False)  # The next step for each column.
 
     @property
-    def converged(self) -> Any:
-        """Whether the true residual meets the tolerance, and `x` has passed its checks."""
-        return self.status == Status.CONVERGED
-
-    @property
     def message(self) -> str:
         """The outcome in words, with the next step to take. Of several, it tells the worst."""
         statuses = [self.status] if isinstance(self.status, Status) else list(self.status)
@@ -189,12 +212,6 @@ class SolveResult:
 
     def __str__(self) -> str:
         return self.message
-
-    def __bool__(self) -> bool:
-        return bool(np.all(self.converged))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(as_array("x", self.x), dtype, copy=copy)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw `history` on Matplotlib axes, new ones by default, and return them."""

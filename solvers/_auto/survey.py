@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from sparsekit.kernels.interface import Backend, Speeds
 
 from .._direct import Analysis, Cost, analyse, analyse_if_small, estimate
-from .._direct.memory import ALWAYS_FITS, default_budget
+from .._direct.memory import default_budget, fits
 from .._scaling import norm
 from .._systems.base import System
 from .._systems.sample import Profile
@@ -46,7 +46,7 @@ class Survey:
 
     def has_room_for(self, nbytes: float) -> bool:
         """Whether factors of this size are within the budget."""
-        return (self.max_bytes is None and nbytes <= ALWAYS_FITS) or nbytes <= self.budget
+        return fits(nbytes, self.max_bytes)
 
     @cached_property
     def hermitian(self) -> bool:

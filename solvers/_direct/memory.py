@@ -14,7 +14,7 @@ from sparsekit._core.memory import available_memory
 # Twice the buffer that OpenBLAS maps at its first call.
 _ROOM_FOR_BLAS: Final = 1 << 26
 # Asking the system how much memory is left takes about as long as a small solve.
-ALWAYS_FITS: Final = 1 << 24
+_ALWAYS_FITS: Final = 1 << 24
 
 
 def default_budget() -> float:
@@ -22,12 +22,17 @@ def default_budget() -> float:
     return float(min(psutil.virtual_memory().total / 4, available_memory() / 2))
 
 
+def fits(nbytes: float, max_bytes: float | None = None) -> bool:
+    """Whether factors of this size are within the caller's `max_memory`, or the default."""
+    if max_bytes is None:
+        return nbytes <= _ALWAYS_FITS or nbytes <= default_budget()
+    return nbytes <= max_bytes
+
+
 def check_budget(nbytes: float, max_bytes: float | None) -> None:
-    """Refuse factors that would take more than the caller's `max_memory`, or the default."""
-    if max_bytes is None and nbytes <= ALWAYS_FITS:
-        return
-    budget = default_budget() if max_bytes is None else max_bytes
-    if nbytes > budget:
+    """Refuse factors of a size that `fits` does not pass."""
+    if not fits(nbytes, max_bytes):
+        budget = default_budget() if max_bytes is None else max_bytes
         raise MemoryError(
             f"the factors of A would take about {nbytes / 1e6:,.1f} MB, more than max_memory, "
             f"{budget / 1e6:g} MB; raise that if there is room, or use an iterative method"

@@ -8,8 +8,9 @@ import scipy.linalg
 from sparsekit._core.memory import require_memory
 from sparsekit.kernels.arrays import Array
 
+from .._monitor import Monitor
 from .._result import Status
-from .driver import Method, Monitor, Pairs
+from .driver import Method, Pairs
 from .lanczos import Transform
 from .space import INDEFINITE_M, Space
 from .wanted import Wanted

@@ -1,9 +1,6 @@
 """Running a method until the true residuals pass, and no wanted eigenvalue is missing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -11,8 +8,7 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array
 
-from .. import _arguments
-from .._driver.progress import progress_bar
+from .._monitor import Monitor
 from .._result import Status
 from .._scaling import rounding_for
 from .space import EPS, SearchError, Space
@@ -22,38 +18,6 @@ AIM: Final = 16 * EPS
 """The part of a pair's size at which a method stops, if the tolerance asks for less."""
 # Eigenvalues within so many tolerances may pass for one that is repeated.
 _CLUSTER: Final = 100
-
-
-@dataclass
-class Monitor:
-    """The tolerance and the count of steps, which all the methods of one call share."""
-
-    rtol: float
-    maxiter: int
-    show: Callable[[int, float], None] | None
-    steps: int = 0
-
-    def step(self, residual: float, count: int = 1) -> None:
-        """Count steps, after which the worst relative residual is about this."""
-        self.steps += count
-        if self.show:
-            self.show(self.steps, residual)
-
-    @property
-    def is_spent(self) -> bool:
-        """Whether no step is left."""
-        return self.steps >= self.maxiter
-
-
-@contextmanager
-def monitored(
-    rtol: Any, maxiter: Any, progress: bool, dtype: np.dtype[Any], n: int
-) -> Iterator[Monitor]:
-    """Check a caller's options, for a problem of this type and size."""
-    rtol = _arguments.default_rtol(dtype) if rtol is None else _arguments.tolerance("rtol", rtol)
-    maxiter = max(10_000, 2 * n) if maxiter is None else _arguments.count("maxiter", maxiter, 1)
-    with progress_bar(rtol) if progress else nullcontext() as show, np.errstate(all="ignore"):
-        yield Monitor(rtol, maxiter, show)
 
 
 class Pairs(NamedTuple):
@@ -140,7 +104,7 @@ def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
         passed = np.flatnonzero(pairs.residuals <= targets)
         has_gained = len(passed) > len(locked.values)
         if len(passed) == method.wanted.k:
-            has_gained = has_gained or _differ(pairs.values, locked.values, targets.max())
+            has_gained = has_gained or _differ(pairs.values, locked.values, targets)
             is_short = _is_short(method, pairs.values, targets)
             if is_short is None:
                 is_short = has_gained and _may_be_short(pairs.values, targets, method.width)
@@ -156,9 +120,10 @@ def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
         )
 
 
-def _differ(new: NDArray[Any], old: NDArray[Any], margin: float) -> bool:
+def _differ(new: NDArray[Any], old: NDArray[Any], targets: NDArray[Any]) -> bool:
     """Whether a value has given way to a better one, and not to its equal or its negative."""
-    return bool((abs(np.sort(abs(new)) - np.sort(abs(old))) > 2 * margin).any())
+    order = abs(new).argsort()
+    return bool((abs(abs(new[order]) - np.sort(abs(old))) > 2 * targets[order]).any())
 
 
 def _is_short(method: Method, values: NDArray[Any], targets: NDArray[Any]) -> bool | None:

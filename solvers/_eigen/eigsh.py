@@ -13,10 +13,10 @@ from sparsekit.kernels.optional import BlockBackend
 from sparsekit.kernels.runtime.blas import serial_blas
 
 from .. import _arguments
+from .._monitor import monitored
 from .._scaling import scale_by
 from .._systems.base import System
 from ..preconditioners import Preconditioner
-from .driver import monitored
 from .pencil import Pencil
 from .policy import Policy
 from .result import EigenResult
@@ -108,7 +108,7 @@ def eigsh(
     policy = Policy(pencil, wanted, preconditioner)
     is_sparse = pencil.has_entries and not (policy.is_dense or isinstance(A, np.ndarray))
     with (
-        monitored(rtol, maxiter, progress, pencil.given, system.n) as monitor,
+        monitored(rtol, maxiter, progress, pencil.given, 2 * system.n) as monitor,
         serial_blas() if is_sparse else nullcontext(),
     ):
         pairs, status, method = policy.solve(monitor)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array
 
+from .._monitor import Monitor
 from .._result import Status
-from .driver import Method, Monitor, Pairs, Problem
+from .driver import Method, Pairs, Problem
 from .space import EPS
 from .wanted import Wanted
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from sparsekit.kernels.arrays import Array
 
+from .._monitor import Monitor
 from .._result import Status
 from .._systems.base import Action
-from .driver import AIM, Method, Monitor, Pairs
+from .driver import AIM, Method, Pairs
 from .pencil import Pencil
 from .wanted import Wanted
 

@@ -12,11 +12,12 @@ from sparsekit.kernels import get_backend
 from .. import _arguments
 from .._auto import costs
 from .._auto.survey import Survey
+from .._monitor import Monitor
 from .._result import Status
 from .._systems.base import Action, System
 from ..preconditioners import Multigrid, Preconditioner
 from .dense import Dense
-from .driver import Method, Monitor, Outcome, search
+from .driver import Method, Outcome, search
 from .lanczos import Lanczos, basis_size, has_room
 from .lobpcg import Lobpcg, block_size
 from .pencil import Pencil

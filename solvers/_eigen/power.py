@@ -11,10 +11,10 @@ from sparsekit.kernels.arrays import Array, Vectors
 from sparsekit.kernels.interface import Backend
 
 from .. import _arguments
+from .._monitor import monitored
 from .._result import Status
 from .._scaling import norm
 from .._systems.base import Action, System
-from .driver import monitored
 from .result import EigenResult
 
 

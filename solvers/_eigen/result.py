@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Final, Self
+from typing import Any, ClassVar, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._result import ConvergenceError, Status
+from .._result import Status, Verdict
 
 _ADVICE: Final = {
     Status.CONVERGED: "Every true residual meets the tolerance.",
@@ -24,8 +24,8 @@ _ADVICE: Final = {
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
-    """What the results share. Each unpacks as SciPy's, and counts as true if it has converged."""
+class Spectrum(Verdict):
+    """What the results share. Each unpacks as SciPy's."""
 
     residuals: NDArray[Any] = field(repr=False)
     status: Status
@@ -34,17 +34,9 @@ class Verdict:
     _parts: ClassVar[tuple[str, ...]]
 
     @property
-    def converged(self) -> bool:
-        """Whether every true residual meets the tolerance, and no value is known to be missing."""
-        return self.status is Status.CONVERGED
-
-    @property
     def residual(self) -> float:
         """The largest of the `residuals`."""
         return float(self.residuals.max()) if len(self.residuals) else np.nan
-
-    def __bool__(self) -> bool:
-        return self.converged
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return (getattr(self, name) for name in self._parts)
@@ -61,14 +53,9 @@ class Verdict:
             f"{self.residual:.2e}. {_ADVICE[self.status]}"
         )
 
-    def _checked(self, check: bool) -> Self:
-        if check and not self.converged:
-            raise ConvergenceError(self)
-        return self
-
 
 @dataclass(frozen=True, eq=False)
-class EigenResult(Verdict):
+class EigenResult(Spectrum):
     """Eigenpairs, and the verdict on them. It unpacks as ``values, vectors``.
 
     Attributes
@@ -111,7 +98,7 @@ class EigenResult(Verdict):
 
 
 @dataclass(frozen=True, eq=False)
-class SvdResult(Verdict):
+class SvdResult(Spectrum):
     """Singular triplets, and the verdict on them. It unpacks as ``U, s, Vh``.
 
     Attributes

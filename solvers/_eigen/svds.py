@@ -16,11 +16,12 @@ from sparsekit.kernels.optional import BlockBackend
 from sparsekit.kernels.runtime.blas import serial_blas
 
 from .. import _arguments
+from .._monitor import monitored
 from .._rows import cast
 from .._scaling import norm, scale_by
 from .._systems.rectangular import Adjoint, Centred, Rectangular, as_rectangular
 from .dense import Dense
-from .driver import AIM, Pairs, Problem, monitored, search
+from .driver import AIM, Pairs, Problem, search
 from .eigsh import phases
 from .lanczos import Lanczos, Transform, has_room
 from .result import SvdResult
@@ -84,7 +85,7 @@ def svds(
     if (k := _arguments.count("k", k, 1)) > min(m, n):
         raise ValueError(f"k is {k}; expected at most {min(m, n)}, since A has shape {(m, n)}")
     with (
-        monitored(rtol, maxiter, progress, matrix.given, min(m, n)) as monitor,
+        monitored(rtol, maxiter, progress, matrix.given, 2 * min(m, n)) as monitor,
         serial_blas() if matrix.work < np.inf else nullcontext(),
     ):
         if center:

@@ -23,12 +23,12 @@ class Residual(NamedTuple):
     vector: Array
     norm: float
     gradient: Array
-    preconditioned: Array | None = None
-    """`P` times the gradient, if that is known."""
 
 
-def lsmr(A: Rectangular, damp: float, P: Action, x: Array, r: Residual) -> Iterator[float]:
-    """Improve `x` in place. Each step yields the part of the gradient that is left, in `P`'s norm.
+def lsmr(
+    A: Rectangular, damp: float, P: Action, x: Array, r: Residual
+) -> Iterator[tuple[float, float]]:
+    """Improve `x` in place. Each step yields the norm of `r`, and that of the gradient in `P`.
 
     `u` and `w` are the two parts of the left vector, of norm `beta`. `p` is `alpha P⁻¹ v`.
     """
@@ -39,16 +39,12 @@ def lsmr(A: Rectangular, damp: float, P: Action, x: Array, r: Residual) -> Itera
 
     u, w, p, beta = copy_of(r.vector), -damp * x, r.gradient / r.norm, r.norm
     v, h, h_bar = (namespace(x).zeros_like(x) for _ in range(3))
-    if r.preconditioned is None:
-        P.apply(p, v)
-    else:
-        axpby(v, (1 / beta, r.preconditioned))
-    alpha = root(backend.dot(p, v))
+    alpha = root(P.apply(p, v, p))
     if not alpha > 0:
         return
     axpby(v, (1 / alpha, v))
     axpby(h, (1, v))
-    zeta_bar = first = alpha * beta
+    zeta_bar, phi_bar, residual = alpha * beta, beta, beta
     alpha_bar, rho, rho_bar, c_bar, s_bar = alpha, 1.0, 1.0, 1.0, 0.0
     while alpha > 0:
         # β u = A v − α u
@@ -73,4 +69,7 @@ def lsmr(A: Rectangular, damp: float, P: Action, x: Array, r: Residual) -> Itera
         axpby(h_bar, (1, h), (-theta_bar * rho / old_rho / old_rho_bar, h_bar))
         axpby(x, (1, x), (zeta / rho / rho_bar, h_bar))
         axpby(h, (1, v), (-theta / rho, h))
-        yield abs(zeta_bar) / first
+        # r is s̄² of the last one and c̄² of LSQR's, which has the norm φ̄ and is the least of all.
+        phi_bar *= beta / rho
+        residual = sqrt(s_bar**4 * residual**2 + (1 - s_bar**4) * phi_bar**2)
+        yield residual, abs(zeta_bar)

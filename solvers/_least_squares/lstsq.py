@@ -1,12 +1,10 @@
 """`lstsq`: its arguments and its result."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import as_array, is_tracked
 from sparsekit._core.multiply import native_array
@@ -14,8 +12,8 @@ from sparsekit.kernels import get_backend
 from sparsekit.kernels.optional import BlockBackend
 
 from .. import _arguments
-from .._driver.progress import progress_bar
-from .._result import SEVERITY, ConvergenceError, Status
+from .._monitor import monitored
+from .._result import SEVERITY, Solution, Status
 from .._rows import double_of
 from .._scaling import exponent, largest, scale_by
 from .._systems.base import check_finite
@@ -24,7 +22,11 @@ from .driver import LeastSquares
 
 _ADVICE: Final = {
     Status.CONVERGED: "The true residual is as short as the tolerance asks.",
-    Status.ITERATION_LIMIT: "Raise maxiter. If A is nearly rank deficient, pass a damp.",
+    Status.PRECISION_LIMIT: (
+        "A is so nearly rank deficient that rounding x spoils the fit. Pass a damp, or a b in "
+        "double precision if this was single."
+    ),
+    Status.ITERATION_LIMIT: "Raise maxiter or rtol. If A is nearly rank deficient, pass a damp.",
     Status.STAGNATED: "Aᴴ r has stopped falling. Loosen rtol, or pass a damp.",
     Status.NON_FINITE: Status.NON_FINITE.advice.replace(
         " and the preconditioner return", " returns"
@@ -33,7 +35,7 @@ _ADVICE: Final = {
 
 
 @dataclass(frozen=True, eq=False)
-class LeastSquaresResult:
+class LeastSquaresResult(Solution):
     """A least-squares solution, and the verdict on it.
 
     For a 2-D `b`, all but `x` are arrays with an item for each column. The result counts as true if
@@ -69,17 +71,6 @@ class LeastSquaresResult:
     optimality: Any
     method: Any
 
-    @property
-    def converged(self) -> Any:
-        """Whether the recomputed ``Aᴴ r`` or `r` meets the tolerance, and `x` has settled."""
-        return self.status == Status.CONVERGED
-
-    def __bool__(self) -> bool:
-        return bool(np.all(self.converged))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(as_array("x", self.x), dtype, copy=copy)
-
     def __str__(self) -> str:
         facts = self.status, self.iterations, self.residual, self.optimality, self.method
         columns = [facts] if isinstance(self.status, Status) else list(zip(*facts, strict=True))
@@ -99,7 +90,7 @@ def lstsq(
     b: Any,
     damp: float = 0.0,
     *,
-    rtol: float | None = None,
+    rtol: float = 0.0,
     maxiter: int | None = None,
     device: object = None,
     check: bool = True,
@@ -115,9 +106,9 @@ def lstsq(
         Of shape (m,) or (m, k).
     damp : float
         The weight of Tikhonov's regularisation.
-    rtol : float, optional
+    rtol : float
         The bound on the result's ``optimality``, or else on its ``residual``, as far as rounding
-        allows. By default 1e-8.
+        allows, which is the default. Singular values below about `rtol` may be taken for zero.
     maxiter : int, optional
         The most steps for each column. By default ten times the shorter side, and at least 10,000.
     device : str, optional
@@ -160,18 +151,14 @@ def lstsq(
     dtype = np.result_type(matrix.given, given.dtype if given.dtype.kind in "fc" else float)
     if dtype.char not in "fdFD":
         raise TypeError(f"A and b together are {dtype}; convert them to double precision")
-    double = double_of(dtype)
-    rtol = _arguments.default_rtol(double) if rtol is None else _arguments.tolerance("rtol", rtol)
-    most = max(10_000, 10 * min(m, n)) if maxiter is None else maxiter
 
-    rows = np.array(_arguments.as_rows(given), double, order="C")
+    rows = np.array(_arguments.as_rows(given), double_of(dtype), order="C")
     x, facts = np.empty((len(rows), n), dtype), np.empty((5, len(rows)), object)
-    with progress_bar(rtol) if progress else nullcontext() as show, np.errstate(all="ignore"):
-        damp = scale_by(damp, matrix.power)
-        problem = LeastSquares(matrix, damp, double, rtol, _arguments.count("maxiter", most, 1))
+    with monitored(rtol or 0, maxiter, progress, dtype, 10 * min(m, n)) as monitor:
+        problem = LeastSquares(matrix, scale_by(damp, matrix.power), dtype)
         for j, row in enumerate(rows):
             power = -exponent(largest(row))
-            fit = problem.solve(backend.adopt(scale_by(row, power)[None]), len(rows) - j, show)
+            fit = problem.solve(backend.adopt(scale_by(row, power)[None]), len(rows) - j, monitor)
             x[j] = scale_by(backend.fetch(fit.x)[0], matrix.power - power)
             facts[:, j] = fit[1:]
             if not np.isfinite(x[j]).all():
@@ -181,6 +168,4 @@ def lstsq(
     else:
         columns: Any = map(np.array, facts, (object, int, float, float, str))
         result = LeastSquaresResult(_arguments.hand_back(b, x.T, backend), *columns)
-    if check and not result:
-        raise ConvergenceError(result)
-    return result
+    return result._checked(check)

@@ -15,14 +15,12 @@ from sparsekit.kernels import host
 from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
 
 from .._direct import Cost, Factors, analyse, estimate
-from .._direct.memory import ALWAYS_FITS, default_budget
+from .._direct.memory import fits
 from .._rows import adopted
 from .._systems.rectangular import SparseRectangular
 
 # This part of the diagonal keeps a singular matrix definite, and rounding out of its null space.
 _SHIFT: Final = 1e-12
-NOISE: Final = 2e-15 / _SHIFT**0.5
-"""What the rounding of `Aᴴ r` may come to in the factors' norm, for `r` of norm 1."""
 # The terms of a sparse product that take as long as a product with a vector takes for one entry.
 _TERM_COST: Final = 6
 
@@ -34,23 +32,29 @@ class NormalEquations:
     """
 
     def __init__(self, A: SparseRectangular, damp: float, squares: NDArray[Any]) -> None:
-        self._A, self._diagonal = A, damp**2 + _SHIFT * squares
+        self._A, self._shift = A, max(_SHIFT, A.noise)
+        self._diagonal = damp**2 + self._shift * squares
         self.is_wide = A.shape[0] < A.shape[1] and not damp
+        self.noise = A.noise / (1 if self.is_wide else self._shift**0.5)
+        """What the rounding of `Aᴴ r` may come to in the factors' norm, for `r` of norm 1."""
         self._sides = (A.adjoint_entries, A.entries)[:: -1 if self.is_wide else 1]
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether the factors have been made."""
+        return vars(self).get("_factors") is not None
 
     def costs_under(self, seconds: float) -> bool:
         """By ever dearer estimates, each made only if the last one leaves hope."""
-        if "_factors" in vars(self):
-            return self._factors is not None
         n, speeds = self._sides[0].shape[0], self._A.backend.speeds
         forming = _TERM_COST * 12 * self._terms / speeds.bytes_per_second + 5e-7 * n
-        if forming > seconds or not _fits(40 * min(self._terms, n**2)):
+        if forming > seconds or not fits(40 * min(self._terms, n**2)):
             return False
-        return self._cost.seconds < seconds and _fits(self._cost.bytes / 3)
+        return self._cost.seconds < seconds and fits(self._cost.bytes / 3)
 
     def factor(self) -> bool:
         """Make the factors, and tell whether there was room for them."""
-        return self._factors is not None
+        return self.is_factored or (self.costs_under(np.inf) and self._factors is not None)
 
     def apply(self, x: Any, out: Any, against: Any = None) -> Any:
         A, backend, factors = self._A, self._A.backend, self._factors
@@ -79,7 +83,7 @@ class NormalEquations:
         product = host.canonical(algebra.get(algebra.multiply(*self._sides)), self._A.dtype)
         diagonal = self._diagonal
         if self.is_wide:
-            diagonal = _SHIFT * np.where(squares := product.diagonal().real, squares, 1)
+            diagonal = self._shift * np.where(squares := product.diagonal().real, squares, 1)
         return product + csr_array(scipy.sparse.diags_array(diagonal))
 
     @cached_property
@@ -92,7 +96,3 @@ class NormalEquations:
             return analyse(self._matrix).factor(self._matrix)
         except MemoryError:
             return None
-
-
-def _fits(nbytes: float) -> bool:
-    return nbytes <= ALWAYS_FITS or nbytes <= default_budget()

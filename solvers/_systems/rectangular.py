@@ -1,5 +1,6 @@
 """What `lstsq` and `svds` ask of an m × n matrix: products with it and with its adjoint."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -79,6 +80,15 @@ class Rectangular(ABC):
             squares += self.backend.to_host((abs(images) ** 2).sum(1))
         return np.sqrt(squares / _PROBES)
 
+    @cached_property
+    def noise(self) -> float:
+        """The relative error of a product. In a sum of equal terms, all may round one way."""
+        roundings = 16 + math.sqrt(sum(self.shape)) + self._longest_sum() / 2
+        return max(math.ulp(1) * roundings, 30 * self.asymmetry)
+
+    def _longest_sum(self) -> int:
+        return max(self.shape)
+
 
 class SparseRectangular(Rectangular):
     """A sparse matrix or an Operator. Its `entries` and its adjoint's lie on the device."""
@@ -113,6 +123,10 @@ class SparseRectangular(Rectangular):
         squares = self.adjoint_entries._replace(data=abs(self.adjoint_entries.data) ** 2)
         ones = self.backend.zeros(1, self.shape[0], np.dtype(np.float64))[0] + 1
         return self.backend.to_host(self.algebra.pack(squares).multiply(ones) ** 0.5)
+
+    def _longest_sum(self) -> int:
+        starts = self.entries.indptr, self.adjoint_entries.indptr
+        return max(int(np.diff(self.backend.to_host(each)).max(initial=0)) for each in starts)
 
     @cached_property
     def _packed(self) -> tuple[Packed, Packed]:

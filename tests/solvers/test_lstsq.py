@@ -82,10 +82,50 @@ def test_the_condition_number_is_not_squared(condition, rng):
     assert_near(sk.lstsq(A, A @ x).x, x, max(1e-6, 1e-14 * condition))
 
 
-def test_a_tiny_singular_value_does_not_hide_part_of_the_fit(rng):
-    U, V = (np.linalg.qr(draw(rng, (size, 20)))[0] for size in (50, 20))
-    A, b = sp.csr_array(U * np.r_[np.geomspace(1, 1e-3, 19), 1e-9] @ V), draw(rng, 50)
+@pytest.mark.parametrize("shape", [(50, 20), (20, 20), (20, 50)])
+@pytest.mark.parametrize("is_consistent", [False, True])
+def test_a_tiny_singular_value_does_not_hide_part_of_x(shape, is_consistent, method, rng):
+    U, V = (np.linalg.qr(draw(rng, (size, 20)))[0] for size in shape)
+    A = sp.csr_array(U * np.r_[np.linspace(1, 0.5, 19), 1e-8] @ V.T)
+    b = A @ draw(rng, shape[1]) if is_consistent else draw(rng, shape[0])
+    assert_near(sk.lstsq(A, b).x, lapack(A, b), 1e-5)
+
+
+def test_heavy_rows_do_not_hide_the_others(method, rng):
+    A = sp.diags_array(np.where(np.arange(90) < 5, 1e8, 1)) @ design(rng, 90, 30)
+    x = draw(rng, 30)
+    assert_near(sk.lstsq(A, A @ x).x, x, 1e-5)
+
+
+def test_a_polynomial_of_high_degree(method, rng):
+    t = np.linspace(0, 1, 200)
+    A, b = sp.csr_array(np.vander(t, 13)), np.sin(5 * t) + 1e-3 * draw(rng, 200)
     assert_near(sk.lstsq(A, b).x, lapack(A, b), 1e-4)
+
+
+def test_long_sums_of_equal_terms_do_not_blow_x_up(method, rng):
+    m = 100_000
+    groups = np.sort(rng.integers(20, size=m))
+    A = sp.hstack([np.ones((m, 1)), sp.csr_array((np.ones(m), (np.arange(m), groups)))])
+    b = 0.1 * (rng.random(m) < 0.3)
+    x = sk.lstsq(A, b, maxiter=100).x
+    assert_allclose(x[0] + x[1:], np.bincount(groups, b) / np.bincount(groups), rtol=1e-8)
+    assert abs(x).max() < 1
+
+
+def test_an_x_that_single_precision_cannot_hold_is_refused(rng):
+    shares = rng.dirichlet(np.ones(5), 500)
+    A, b = sp.csr_array(np.c_[np.ones(500), shares], dtype="f"), draw(rng, 500, np.float32)
+    with pytest.raises(sk.ConvergenceError, match=r"precision_limit.*damp"):
+        sk.lstsq(A, b)
+    assert_near(sk.lstsq(A, b, 0.1).x, lapack(A, b, 0.1))
+
+
+def test_a_looser_tolerance_takes_fewer_steps(rng):
+    A, b = sl.aslinearoperator(design(rng, 300, 60)), draw(rng, 300)
+    tight, loose = sk.lstsq(A, b), sk.lstsq(A, b, rtol=1e-4)
+    assert tight.optimality < 1e-12 < loose.optimality <= 1e-4
+    assert loose.iterations < tight.iterations / 2
 
 
 def test_the_rows_of_a_wide_system_may_have_any_units(rng):

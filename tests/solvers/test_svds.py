@@ -55,6 +55,11 @@ def test_a_value_that_is_repeated_more_often_than_a_block_is_wide():
     assert_triplets(sk.svds(A, 22), A.toarray())
 
 
+def test_a_huge_value_does_not_hide_the_copies_of_a_small_one():
+    A = sp.diags_array(np.r_[1e7, [2.0] * 20, np.linspace(1.9, 0, 280)])
+    assert_allclose(sk.svds(A, 25).s, A.diagonal()[:25], rtol=1e-8)
+
+
 def test_means_far_larger_than_the_spread(rng):
     A = draw(rng, (300, 120)) + 1e6
     assert_triplets(sk.svds(sp.csr_array(A), 3, center=True), A - A.mean(0), noise=1e-7)
