@@ -1,30 +1,16 @@
 """What makes an HDF5 file an AnnData object, around the matrices in it."""
 
-import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ..._core.extras import require
-from .._assemble import Array
-from .._labels import Labels, Table, as_text, columns_of, is_numbering, needs_anndata
+from .._labels import Labels, is_numbering
 from .draft import Draft
+from .frames import ALIGNMENT, MAPPINGS, frame_length, read_names
 from .node import Node, is_anndata
 
-# The frames whose lengths the axes of an element must have, by the element's place.
-_ALIGNMENT = {
-    "X": ("obs", "var"),
-    "layers": ("obs", "var"),
-    "obsm": ("obs", None),
-    "varm": ("var", None),
-    "obsp": ("obs", "obs"),
-    "varp": ("var", "var"),
-    "uns": (None, None),
-}
-_MAPPINGS = [place for place in _ALIGNMENT if place != "X"]
-_RAW = {"raw/X": ("obs", "raw/var"), "raw.X": ("obs", "raw.var")}
 _NAMES_AT_ONCE = 1 << 16
 
 
@@ -32,35 +18,19 @@ def encode(element: Any, kind: str, version: str = "0.1.0") -> None:
     element.attrs.update({"encoding-type": kind, "encoding-version": version})
 
 
-def frames_of(name: str) -> tuple[str | None, ...]:
-    """The frame that labels each axis of the element `name`."""
-    return _RAW.get(name) or _ALIGNMENT.get(name.partition("/")[0], ())
-
-
-def companions(root: Node) -> dict[str, Any]:
-    """All but `X` and its frames. Before AnnData 0.8, elements referred to others by address."""
-    if root.encoding != ("anndata", "0.1.0"):
-        return {}
-    members = [(key, node) for key, node in root.children() if key == "raw"]
-    for place in _MAPPINGS:
-        if (mapping := root.child(place)).is_group and mapping.encoding == ("dict", "0.1.0"):
-            members += [(f"{place}/{key}", node) for key, node in mapping.children()]
-    return {name: node.handle for name, node in members if isinstance(node, Node)}
-
-
 def check_place(file: Any, name: str) -> None:
     """Refuse a name under which `anndata` could no longer open the file."""
     place, _, key = name.partition("/")
-    if not is_anndata(file) and (others := sorted(map(str, set(file) - {*_ALIGNMENT}))):
+    if not is_anndata(file) and (others := sorted(map(str, set(file) - {*ALIGNMENT}))):
         raise ValueError(
             f"the file holds {others[0]!r}, which AnnData has no place for; write a new file"
         )
     if name != "X" and not is_anndata(file):
         raise ValueError(f"name is {name!r}; expected 'X', which a new AnnData file needs first")
-    if place not in _ALIGNMENT or bool(key) == (place == "X") or ("/" in key and place != "uns"):
+    if place not in ALIGNMENT or bool(key) == (place == "X") or ("/" in key and place != "uns"):
         raise ValueError(
             f"name is {name!r}; expected 'X' or a name such as 'layers/counts', under one of "
-            f"{', '.join(_MAPPINGS)}"
+            f"{', '.join(MAPPINGS)}"
         )
     parent = Node(file)
     for part in name.split("/")[:-1]:
@@ -78,7 +48,7 @@ def check_place(file: Any, name: str) -> None:
 def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -> None:
     """Check the element `name` against the file's frames, or give a new file its frames."""
     file = draft.file
-    root, frames = Node(file), _ALIGNMENT[name.partition("/")[0]]
+    root, frames = Node(file), ALIGNMENT[name.partition("/")[0]]
     if all(frames) and len(shape) != 2:
         raise ValueError(
             f"the shape is {shape}; expected a matrix for AnnData's {name!r}. A vector can go "
@@ -86,14 +56,14 @@ def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -
         )
     if not root.has(*filter(None, frames)):
         encode(file, "anndata")
-        for mapping in sorted({*_MAPPINGS} - {*file}):  # which `concat_on_disk` needs
+        for mapping in sorted({*MAPPINGS} - {*file}):  # which `concat_on_disk` needs
             encode(file.create_group(mapping), "dict")
     for frame, extent, given in zip(frames, shape, labels or map(Labels, shape), strict=False):
         if frame is None:
             draft.destination.leave_out(given)
         elif not root.has(frame):
             _write_frame(draft, frame, given)
-        elif (length := _frame_length(root, frame)) not in (None, extent):
+        elif (length := frame_length(root, frame)) not in (None, extent):
             raise ValueError(
                 f"the shape is {shape} and the file's {frame!r} has {length:,} rows; expected "
                 f"{name!r} to match it. Write a new file, or use a name under 'uns'"
@@ -107,57 +77,6 @@ def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -
                     f"the matrix's labels differ from the file's {frame!r}; expected the same, in "
                     "the same order. Select them by name, or write a new file"
                 )
-
-
-def read_names(root: Node, frame: str, size: int) -> Array | None:
-    node = root.child(frame)
-    if node.handle is None:
-        return None
-    if not node.is_group:  # before AnnData 0.7, a frame was one dataset of records
-        records = node.vector(".", size)
-        return as_text(records[records.dtype.names[0]] if records.dtype.names else records)
-    index = node.child(node.text("_index") or "_index")
-    if index.has("codes"):
-        return as_text(index.dataset("categories")[()][index.vector("codes", size)])
-    if index.handle is None:
-        return None
-    return as_text(index.vector("values" if index.is_group else ".", size))
-
-
-def read_table(root: Node, frame: str, size: int) -> Table:
-    node = root.child(frame)
-    if not node.is_group:  # whose categories lie elsewhere
-        keys = () if node.handle is None else node.handle.dtype.names or ()
-        return Table({}, [f"{frame}/{key} (from before AnnData 0.7)" for key in keys[1:]])
-    title = node.text("_index") or "_index"
-    keys = [f"{frame}/{key}" for key in node.handle if key not in (title, "__categories")]
-    if not keys or not find_spec("anndata"):
-        return Table({}, [*map(needs_anndata, keys)], title)
-    _check_own(node)
-    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):  # of 0.7
-        table = require("anndata").io.read_elem(node.handle)
-    if len(table) != size:
-        raise ValueError(f"{frame!r} has {len(table):,} rows; expected {size:,}, as in the matrix")
-    return Table(columns_of(table), [], title)
-
-
-def _check_own(node: Node, depth: int = 3) -> None:
-    """Refuse whatever leads to another file, as `anndata` would not."""
-    if not node.is_group:
-        node.dataset()
-    for key in node.handle if node.is_group and depth else ():
-        _check_own(node.child(key), depth - 1)
-
-
-def _frame_length(root: Node, frame: str) -> int | None:
-    node = root.child(frame)
-    if node.has_attribute("df:shape"):  # frames of version 0.3.0
-        return int(node.attribute("df:shape")[0])
-    if node.is_group:
-        node = node.child(node.text("_index") or "_index")
-    if node.is_group:  # an index of categories, or with missing values
-        node = node.child("codes" if node.has("codes") else "values")
-    return None if node.handle is None else len(node.handle)
 
 
 def _write_frame(draft: Draft, name: str, labels: Labels) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from .._assemble import Array
 from .._errors import reading
 from .._labels import Labels, Table, as_text
-from .anndata import frames_of, read_names, read_table
+from .frames import frames_of, read_names, read_table
 from .layouts import BIOM_COPIES
 from .node import Node
 

@@ -9,7 +9,7 @@ import h5py
 
 from .._container import ROOT, Container, MatrixInfo, ReadOptions
 from .._labels import Labels
-from . import anndata, layouts
+from . import frames, layouts
 from .labels import labels_of
 from .node import Node
 from .stored import Stored, StoredDense
@@ -81,7 +81,7 @@ class Hdf5File(Container):
         return labels_of(self._root.child(name), self.describe(name).shape, self.label_of(name))
 
     def companions(self, name: str) -> dict[str, Any]:
-        return anndata.companions(self._root) if name == "X" else {}
+        return frames.companions(self._root) if name == "X" else {}
 
     def besides(self, name: str, kept: Collection[str]) -> list[str]:
         parts = (f"{name}/{key}".lstrip("/") for key in layouts.parts(self._root.child(name)))
