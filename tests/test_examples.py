@@ -14,8 +14,9 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-def test_the_demo_prints_true_residuals_beside_scipys(capsys):
-    example("demo")["main"](40)
+def test_the_demo_prints_true_residuals_beside_scipys(capsys, tmp_path):
+    example("demo")["main"](40, tmp_path / "demo.png")
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     output = capsys.readouterr().out
     residuals = dict(re.findall(r"^(\S.*?) +[\d.]+ s +true residual (\S+)$", output, re.MULTILINE))
     assert {name.partition(",")[0] for name in residuals} == {"SciPy", "sparsekit"}
