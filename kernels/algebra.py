@@ -63,11 +63,14 @@ class StoredMatrix(NamedTuple):
 
 
 class Strength(NamedTuple, Generic[ArrayT]):
-    """A grade for each entry, in 8 bits, and each row's sums of couplings."""
+    """A grade for each entry, in 8 bits, and the diagonal of the matrix without the `WEAK` ones.
+
+    Those move onto it, so that a constant stays a constant, but never so far that a row is no
+    longer dominant. A row with no strong coupling gets a zero.
+    """
 
     grades: ArrayT
-    weak: ArrayT
-    strong: ArrayT
+    diagonal: ArrayT
 
 
 class Aggregator(ABC, Generic[ArrayT]):
@@ -94,9 +97,9 @@ class Aggregator(ABC, Generic[ArrayT]):
 
     @abstractmethod
     def jacobi(
-        self, A: CsrArrays[ArrayT], grades: ArrayT, factors: ArrayT, centre: float
+        self, A: CsrArrays[ArrayT], grades: ArrayT, diagonal: ArrayT, weight: float
     ) -> CsrArrays[ArrayT]:
-        """`diag(factors) A` without the `WEAK` entries, and with `centre` on its diagonal."""
+        """`I − weight D⁻¹ A`, for `A` with this `diagonal` and no `WEAK` entry. `1 / 0` is 0."""
 
 
 class SparseAlgebra(ABC, Generic[ArrayT]):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from typing_extensions import TypeIs
 
 from sparsekit.kernels.arrays import Array, Vectors, as_tensor, dtype_of
+from sparsekit.kernels.host import survey
 from sparsekit.kernels.interface import Backend
 from sparsekit.kernels.optional import TensorBackend
 from sparsekit.kernels.runtime.copying import flat_copy
@@ -28,11 +29,19 @@ def namespace(rows: Rows) -> Any:
     return np if is_on_host(rows) else sys.modules["torch"]
 
 
-def reciprocal(rows: Rows, numerator: float = 1) -> Rows:
-    """`numerator / rows`, with zeros where `rows` has them."""
-    quotients = numerator / rows
+def reciprocal(rows: Rows) -> Rows:
+    """`1 / rows`, with zeros where `rows` has them."""
+    quotients = 1 / rows
     quotients[rows == 0] = 0
     return quotients
+
+
+def square_roots(vector: Rows, is_inverse: bool = False) -> Rows:
+    """Those of the sizes, or their `reciprocal`, in the vector's own type."""
+    if is_on_host(vector):
+        return survey.square_roots(vector, is_inverse)
+    roots = cast(abs(vector) ** 0.5, dtype_of(vector))
+    return reciprocal(roots) if is_inverse else roots
 
 
 def to_host(rows: Rows) -> NDArray[Any]:

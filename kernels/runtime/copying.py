@@ -1,10 +1,10 @@
-"""Copying a large array on all the threads, each of which also faults in its own pages."""
+"""Copying or clearing a large array on all the threads, each of which faults in its own pages."""
 
 from typing import Any, Final
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .pool import parallel
 from .team import fork
@@ -13,6 +13,7 @@ _PART_BYTES: Final = 2 << 20  # A huge page.
 _FEWEST_PARTS: Final = 4
 
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
+_memset = types.ExternalFunction("memset", types.intp(types.intp, types.intc, types.intp))
 
 
 def flat_copy(array: NDArray[Any]) -> NDArray[Any]:
@@ -25,8 +26,22 @@ def flat_copy(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
+def cleared(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """`np.zeros`, which clears any memory that it reuses on one thread."""
+    array = np.empty(shape, dtype)
+    if (parts := -(-array.nbytes // _PART_BYTES)) < 2:
+        array.fill(0)
+    else:
+        _copy(parts, array.ctypes.data, 0, array.nbytes)
+    return array
+
+
 @parallel
 def _copy(work: Any, target: int, source: int, size: int) -> None:
+    """With no `source`, zeros."""
     task, _ = fork(work)
     start = task * _PART_BYTES
-    _memcpy(target + start, source + start, min(_PART_BYTES, size - start))
+    if source:
+        _memcpy(target + start, source + start, min(_PART_BYTES, size - start))
+    else:
+        _memset(target + start, np.int32(0), min(_PART_BYTES, size - start))

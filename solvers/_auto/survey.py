@@ -58,7 +58,7 @@ class Survey:
         if diagonal is None:
             return DiagonalFacts(is_full=False, has_one_sign=True, is_known=False)
         one_sign = (diagonal.real > 0).all() or (diagonal.real < 0).all()
-        return DiagonalFacts(bool(diagonal.all()), bool(one_sign))
+        return DiagonalFacts(bool(one_sign or diagonal.all()), bool(one_sign))
 
     @property
     def full_diagonal(self) -> bool:

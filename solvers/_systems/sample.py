@@ -13,6 +13,7 @@ from sparsekit.kernels.interface import Backend
 # A run of so many rows holds whole nodes of 2 to 6 unknowns.
 _RUN, _RUNS = 60, 40
 _MOST_ENTRIES: Final = 1 << 18
+_GOLDEN: Final = (5**0.5 - 1) / 2
 
 
 class Sample(NamedTuple):
@@ -23,9 +24,10 @@ class Sample(NamedTuple):
 
     @staticmethod
     def choose(n: int, entries: int) -> NDArray[Any]:
-        """Runs of rows, evenly spread over a matrix of this size."""
+        """Runs of rows, spread over a matrix of this size, but not in step with a grid's planes."""
         runs = min(_RUNS, 1 + _MOST_ENTRIES * n // (_RUN * entries + 1))
-        tops = _RUN * np.unique(((np.arange(runs) + 0.5) * n / runs // _RUN).astype(int))
+        places = np.arange(runs) + (0.5 + _GOLDEN * np.arange(runs)) % 1
+        tops = _RUN * np.unique((places * n / runs // _RUN).astype(int))
         rows = (tops[:, None] + np.arange(_RUN)).ravel()
         return np.asarray(rows[rows < n])
 

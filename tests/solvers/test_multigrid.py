@@ -167,7 +167,7 @@ def test_each_devices_steps_against_dense_algebra(device, phase, rng):
         1e9 * (np.arange(196) == 50)
     )
     dense, A = S.toarray(), algebra.put(phase * S)
-    grades, weak, strong = aggregator.strength(A, algebra.diagonal(A), 0.25)
+    grades, lumped = aggregator.strength(A, algebra.diagonal(A), 0.25)
 
     sizes = np.diag(dense.diagonal()) - dense
     largest = np.where(np.arange(196) == 50, np.inf, sizes.max(1))
@@ -177,8 +177,9 @@ def test_each_devices_steps_against_dense_algebra(device, phase, rng):
         is_mutual, MUTUAL, np.where(is_strong | np.eye(196, dtype=bool), STRONG, WEAK)
     )
     assert_array_equal(backend.to_host(grades), expected[S.nonzero()])
-    for sums, mask in (weak, ~is_strong), (strong, is_strong):
-        assert_allclose(backend.to_host(sums), (sizes * mask).sum(1) / S.diagonal(), atol=1e-14)
+    weak, strong = ((sizes * mask).sum(1) for mask in (~is_strong, is_strong))
+    expected = phase * np.maximum(S.diagonal() - weak, strong) * (strong > 0)
+    assert_allclose(backend.to_host(lumped), expected)
 
     owners, roots = map(backend.to_host, aggregator.aggregate(A, grades))
     assert np.flatnonzero(owners < 0).tolist() == [50]
@@ -188,10 +189,11 @@ def test_each_devices_steps_against_dense_algebra(device, phase, rng):
     within = is_strong & (owners == owners[:, None])
     assert sp.csgraph.connected_components(within)[0] == len(roots) + 1
 
-    factors = phase * rng.random(196)
-    smoother = algebra.get(aggregator.jacobi(A, grades, backend.to_device(factors), 0.25))
+    divisors = phase * rng.random(196) * (np.arange(196) != 7)
+    smoother = algebra.get(aggregator.jacobi(A, grades, backend.to_device(divisors), 0.75))
+    inverse = np.linalg.pinv(np.diag(divisors))
     assert_allclose(
-        smoother.toarray(), factors[:, None] * phase * dense * is_strong + np.eye(196) / 4
+        smoother.toarray(), np.eye(196) / 4 - 0.75 * phase * inverse @ (dense * is_strong)
     )
 
 

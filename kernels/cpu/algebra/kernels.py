@@ -1,19 +1,40 @@
 """Kernels whose result is a sparse matrix. They trust their operands' indices.
 
 Products are by rows (F. G. Gustavson, ACM Trans. Math. Softw. 4 (1978), 250-269). A task is a
-thread with dense scratch rows, which start as zeros, and it claims rows as it goes. Whether a
-column is new is a coin toss, so the loops count it without a branch.
+thread with scratch rows of its own, and it claims rows as it goes. Whether a column is new, and
+where a short row ends, are coin tosses, so the loops do without those branches.
 """
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
+from numba import types
 
-from ...runtime.jit import inlined
+from ...runtime.emit import Emitter, operation
+from ...runtime.jit import compiled, inlined
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
-from ...runtime.simd import claim, raw, shift, zero
+from ...runtime.simd import claim, load, raw, shift, store, times, zero, zeros
 from ...runtime.team import fork
+
+BATCH: Final = 512
+"""The terms that are listed before they are summed."""
+_LANES: Final = 8
+
+
+@compiled
+def running_total(counts: Any) -> int:
+    """Replace each count by the sum of those before it, column by column, and return the total.
+
+    The last column has no counts. So a row of lengths becomes an `indptr`.
+    """
+    (parts, size), cells, total = counts.shape, raw(counts), 0
+    for column in range(size - 1):
+        at = column
+        while at < parts * size:
+            cells[at], total, at = total, total + cells[at], at + size
+    cells[size - 1] = total
+    return total
 
 
 @parallel
@@ -36,55 +57,66 @@ def count_product(work: Any, A: Any, B: Any, lengths: Any, marks: Any, queue: An
             raw(lengths)[row] = length
 
 
-@parallel
-def fill_product(
-    work: Any, A: Any, B: Any, C: Any, is_new: bool, marks: Any, sums: Any, found: Any, queue: Any
-) -> None:
-    """The values of `C = A B`, and its columns too if it `is_new`, in the order of first sight."""
-    task, _ = fork(work)
-    (a_values, a_columns, a_starts), (b_values, b_columns, b_starts) = raw(A), raw(B)
-    values, columns, starts = raw(C)
-    mark, total = shift(raw(marks), task * marks.shape[1]), shift(raw(sums), task * sums.shape[1])
-    seen, m, step = shift(raw(found), task * found.shape[1]), len(C[2]) - 1, raw(queue)[1]
-    for _ in range(0, m, step):
-        first = claim(raw(queue)) * step
-        for row in range(first, min(first + step, m)):
-            length = 0
-            for entry in range(a_starts[row], a_starts[row + 1]):
-                middle, factor = a_columns[entry], a_values[entry]
-                at, stop = np.int64(b_starts[middle]), b_starts[middle + 1]
-                while at < stop:
-                    column = b_columns[at]
-                    total[column] += factor * b_values[at]
-                    if is_new:
-                        seen[length] = column
-                        length += mark[column] != row + 1
-                        mark[column] = row + 1
-                    at += 1
-            start = starts[row]
-            for entry in range(start, starts[row + 1]):
-                if is_new:
-                    columns[entry] = seen[entry - start]
-                values[entry] = total[columns[entry]]
-                total[columns[entry]] = zero(total)
+@operation(lambda pointer: types.CPointer(getattr(types, f"float{pointer.dtype.bitwidth}")))
+def _as_floats(e: Emitter, kind: Any, pointer: Any) -> Any:
+    """Indices, in the guise in which a vector can carry them."""
+    return e.builder.bitcast(pointer[1], e.context.get_value_type(kind))
 
 
 @inlined
-def _combine_rows(
-    factors: Any, rows: Any, count: int, B: Any, stamp: int, mark: Any, total: Any, seen: Any
-) -> int:
-    """Add up so many `rows` of `B` in `total`. Their columns go to `seen`; returns how many."""
-    (values, columns, starts), length = B, 0
-    for i in range(count):
-        factor, at, stop = factors[i], np.int64(starts[rows[i]]), starts[rows[i] + 1]
-        while at < stop:
-            column = columns[at]
-            total[column] += factor * values[at]
-            seen[length] = column
-            length += mark[column] != stamp
-            mark[column] = stamp
-            at += 1
+def _combine_rows(factors: Any, rows: Any, count: int, B: Any, dense: Any, out: Any) -> int:
+    """Sum so many `rows` of `B` into the values and columns `out`, and return the length.
+
+    Terms are copied after the columns found so far, a vector at a time, and summed in one long
+    loop. `dense` has a sum and a mark for each column, all zeros before and after.
+    """
+    (values, columns, starts), (terms, seen), stored = raw(B), out, len(B[0])
+    source, target = _as_floats(columns), _as_floats(seen)
+    length = at = end = i = 0
+    factor = zero(values)
+    while i < count or at < end:
+        stop = length
+        while stop < length + BATCH and (i < count or at < end):
+            if at >= end:
+                factor, at, end, i = factors[i], starts[rows[i]], starts[rows[i] + 1], i + 1
+            part = load(values, at, zeros(values, _LANES), stored - at)
+            store(terms, stop, times(factor, part), _LANES)
+            store(target, stop, load(source, at, zeros(source, _LANES), stored - at), _LANES)
+            stop, at = stop + min(end - at, _LANES), at + _LANES
+        for term in range(length, stop):
+            seen[length] = column = seen[term]
+            dense[2 * column] += terms[term]
+            length += dense[2 * column + 1].real < 1
+            dense[2 * column + 1] = 1
+    for i in range(length):
+        terms[i], dense[2 * seen[i]], dense[2 * seen[i] + 1] = dense[2 * seen[i]], 0, 0
     return length
+
+
+@inlined
+def _own(scratch: Any, task: int) -> Any:
+    """A task's values and columns, and the middle of its dense row."""
+    (dense, values, columns), size = raw(scratch), scratch[1].shape[1]
+    middle = shift(dense, (2 * task + 1) * scratch[0].shape[1] // 2)
+    return shift(values, task * size), shift(columns, task * size), middle
+
+
+@parallel
+def fill_product(work: Any, A: Any, B: Any, n: int, C: Any, scratch: Any, queue: Any) -> None:
+    """The values and columns of `C = A B`, which is `n` wide, in the order of first sight."""
+    task, _ = fork(work)
+    (factors, rows, starts), (values, columns, firsts), m = raw(A), raw(C), len(C[2]) - 1
+    (sums, seen, middle), step = _own(scratch, task), raw(queue)[1]
+    for _ in range(0, m, step):
+        first = claim(raw(queue)) * step
+        dense = shift(middle, -2 * (first * n // m))
+        for row in range(first, min(first + step, m)):
+            start, count = starts[row], starts[row + 1] - starts[row]
+            count = _combine_rows(
+                shift(factors, start), shift(rows, start), count, B, dense, (sums, seen)
+            )
+            for i in range(count):
+                values[firsts[row] + i], columns[firsts[row] + i] = sums[i], seen[i]
 
 
 @parallel
@@ -93,43 +125,33 @@ def triple_product(
 ) -> None:
     """The rows of `R A P` in one pass, wherever there is room in the `pool` of values and columns.
 
-    `scratch` has marks, sums, columns and values, each as wide as `A` and `P` together. `places`
-    gets each row's start and length. `queues` is `[0, rows a claim, 0, entries a page]`. Raises
-    `IndexError` if the pool is full.
+    `places` gets each row's start and length. `queues` is `[0, rows a claim, 0, entries a page]`.
+    Raises `IndexError` if the pool is full.
     """
     task, _ = fork(work)
     (weights, rows, starts), (values, columns), queue = raw(R), raw(pool), raw(queues)
-    own, n, m = task * scratch[0].shape[1], len(A[2]) + 15, places.shape[1]
-    marks, sums, found, gathered = raw(scratch)
-    mark, total, seen = shift(marks, own), shift(sums, own), shift(found, own)
-    factors, coarse_total, step, page = shift(gathered, own), shift(total, n), queue[1], queue[3]
+    (sums, seen, middle), (firsts, lengths) = _own(scratch, task), raw(places)
+    n, m, step, page = len(A[2]) - 1, len(places[0]), queue[1], queue[3]
     at = end = 0
     for _ in range(0, m, step):
         first = claim(queue) * step
+        fine, coarse = shift(middle, -2 * (first * n // m)), shift(middle, -2 * first)
         for row in range(first, min(first + step, m)):
             start, count = starts[row], starts[row + 1] - starts[row]
             count = _combine_rows(
-                shift(weights, start), shift(rows, start), count, raw(A), row + 1, mark, total, seen
+                shift(weights, start), shift(rows, start), count, A, fine, (sums, seen)
             )
-            for i in range(count):
-                factors[i], total[seen[i]] = total[seen[i]], zero(total)
-            count = _combine_rows(
-                factors, seen, count, raw(P), row + 1, shift(mark, n), coarse_total, shift(seen, n)
-            )
+            out = shift(sums, count), shift(seen, count)
+            count = _combine_rows(sums, seen, count, P, coarse, out)
             if at + count > end:
                 at = claim(shift(queue, 2)) * page
                 end = at + page
             if at + count > end or end > len(pool[0]):
                 raise IndexError
-            raw(places)[row], raw(places)[m + row] = at, count
+            firsts[row], lengths[row] = at, count
             for i in range(count):
-                column = seen[n + i]
-                values[at], columns[at], coarse_total[column] = (
-                    coarse_total[column],
-                    column,
-                    zero(total),
-                )
-                at += 1
+                values[at + i], columns[at + i] = out[0][i], out[1][i]
+            at += count
 
 
 @parallel

@@ -9,6 +9,7 @@ from ...algebra import CsrArrays, HostCsr, SparseAlgebra
 from ...arrays import HostMatrix, csr_array
 from ...host import canonical
 from ...interface import Packed
+from ...runtime.copying import cleared
 from ...runtime.operands import for_kernels
 from ...runtime.pool import get_num_threads, task_count
 from ..csr.launch import Sliced
@@ -49,62 +50,48 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
 
     def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
         m, n = A.shape[0], B.shape[1]
-        work = len(A.data) * (1 + len(B.data) // max(B.shape[0], 1))
-        threads = _threads_for(work, n)
-        step = max(1, min(m // (16 * threads), 1024))
-        marks_dtype = _index_dtype(m + 1)
+        threads = _threads_for(len(A.data) * (1 + len(B.data) // max(B.shape[0], 1)), n)
         if pattern is None:
-            indptr, marks = np.zeros(m + 1, np.int64), np.zeros((threads, n + 16), marks_dtype)
-            kernels.count_product(threads, A[1:3], B[1:3], indptr[1:], marks, np.array([0, step]))
-            stored = int(np.cumsum(indptr, out=indptr)[-1])
-            indptr = indptr.astype(_index_dtype(stored, m, n), copy=False)
-            indices = np.empty(stored, indptr.dtype)
+            # The margin keeps the threads' rows on cache lines of their own.
+            marks = cleared((threads, n + 16), _index_dtype(m + 1))
+            lengths = np.empty(m + 1, B.indices.dtype)
+            kernels.count_product(threads, A[1:3], B[1:3], lengths[:m], marks, _queue(m, threads))
+            indptr = _indptr_of(lengths, n)
+            del marks
         else:
-            indices, indptr = pattern.indices, pattern.indptr
-        C = CsrArrays(np.empty(len(indices), A.data.dtype), indices, indptr, (m, n))
-        # The margin keeps the threads' rows on cache lines of their own.
-        scratch = (
-            np.zeros((threads, n + 16), t) for t in (marks_dtype, A.data.dtype, indices.dtype)
-        )
-        kernels.fill_product(
-            threads, A[:3], B[:3], C[:3], pattern is None, *scratch, np.array([0, step])
-        )
+            indptr = pattern.indptr
+        C, scratch = _room_for(indptr, A.data.dtype, n), _scratch(threads, n, B)
+        kernels.fill_product(threads, A[:3], B[:3], n, C[:3], scratch, _queue(m, threads))
         return C
 
     def galerkin(self, R: HostCsr, A: HostCsr, P: HostCsr, most: int) -> HostCsr | None:
         """In one pass, with no `A P` in memory. Only the pages that it fills take any."""
-        (m, n), dtype, index_dtype = R.shape, A.data.dtype, A.indices.dtype
-        threads, page = _threads_for(4 * len(A.data), n + m), _PAGE
-        room = 2 * most + threads * page  # A page may end half empty.
-        pool = np.empty(room, dtype), np.empty(room, index_dtype)
-        kinds = index_dtype, dtype, index_dtype, dtype
-        scratch = tuple(np.zeros((threads, n + m + 32), kind) for kind in kinds)
-        places = np.empty((2, m), np.int64)
-        queues = np.array([0, max(1, min(m // (16 * threads), 256)), 0, page])
+        (m, n), dtype = R.shape, np.promote_types(A.indices.dtype, P.indices.dtype)
+        A, P = (M._replace(indices=M.indices.astype(dtype, copy=False)) for M in (A, P))
+        threads = _threads_for(4 * len(A.data), n + m)
+        room = 2 * most + threads * _PAGE  # A page may end half empty.
+        pool = np.empty(room, A.data.dtype), np.empty(room, dtype)
+        places = firsts, lengths = np.empty(m, np.int64), np.empty(m + 1, dtype)
+        queues = np.append(_queue(m, threads), [0, _PAGE])
         try:
-            kernels.triple_product(threads, R[:3], A[:3], P[:3], scratch, pool, places, queues)
+            kernels.triple_product(
+                threads, R[:3], A[:3], P[:3], _scratch(threads, n + m, A), pool, places, queues
+            )
         except IndexError:
             return None
-        del scratch
-        indptr = np.concatenate([[0], np.cumsum(places[1])])
-        if (stored := int(indptr[-1])) > most:
+        if (indptr := _indptr_of(lengths, m))[-1] > most:
             return None
-        indptr = indptr.astype(_index_dtype(stored, m), copy=False)
-        C = CsrArrays(np.empty(stored, dtype), np.empty(stored, indptr.dtype), indptr, (m, m))
-        kernels.collect_rows(task_count(stored), pool, places[0], C[:3])
+        C = _room_for(indptr, A.data.dtype, m)
+        kernels.collect_rows(task_count(len(C.data)), pool, firsts, C[:3])
         return C
 
     def transpose(self, A: HostCsr) -> HostCsr:
         m, n = A.shape
         tasks = _threads_for(len(A.data), n)
-        cursors = np.zeros((tasks + 1, n), A.indptr.dtype)
-        kernels.count_columns(tasks, A.indices, A.indptr, cursors[1:])
-        indptr = np.zeros(n + 1, A.indptr.dtype)
-        np.cumsum(cursors.sum(0, indptr.dtype), out=indptr[1:])
-        cursors[0] = indptr[:-1]
-        for task in range(1, tasks):
-            cursors[task] += cursors[task - 1]
-        transposed = CsrArrays(np.empty_like(A.data), np.empty_like(A.indices), indptr, (n, m))
+        cursors = cleared((tasks, n + 1), A.indptr.dtype)
+        kernels.count_columns(tasks, A.indices, A.indptr, cursors)
+        kernels.running_total(cursors)
+        transposed = _room_for(cursors[0].copy(), A.data.dtype, m)
         kernels.scatter_columns(tasks, A[:3], cursors, transposed[:3])
         return transposed
 
@@ -124,6 +111,33 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
 def _threads_for(work: int, columns: int) -> int:
     """Each thread has scratch as long as a row, which must not outweigh its share of the work."""
     return max(1, min(get_num_threads(), task_count(work), work // max(columns, 1)))
+
+
+def _queue(rows: int, threads: int) -> NDArray[np.int64]:
+    return np.array([0, max(1, min(rows // (16 * threads), 1024))])
+
+
+def _scratch(threads: int, width: int, like: HostCsr) -> tuple[NDArray[Any], ...]:
+    """Each thread's dense row, and its lists of values and of columns.
+
+    A dense row has room to slide, so that the diagonal stays in its middle. With a banded matrix,
+    few of all these pages are then touched, and only those take memory.
+    """
+    size = threads, width + 2 * kernels.BATCH
+    dense = np.zeros((threads, 4 * width + 32), like.data.dtype)
+    return dense, np.empty(size, like.data.dtype), np.empty(size, like.indices.dtype)
+
+
+def _indptr_of(lengths: NDArray[Any], width: int) -> NDArray[Any]:
+    """In their place, unless it takes a wider type. `lengths` has one to spare."""
+    indptr = lengths.astype(_index_dtype(lengths[:-1].sum(), len(lengths), width), copy=False)
+    kernels.running_total(indptr[None])
+    return indptr
+
+
+def _room_for(indptr: NDArray[Any], dtype: np.dtype[Any], width: int) -> HostCsr:
+    data, indices = np.empty(indptr[-1], dtype), np.empty(indptr[-1], indptr.dtype)
+    return CsrArrays(data, indices, indptr, (len(indptr) - 1, width))
 
 
 def _index_dtype(*sizes: int) -> np.dtype[Any]:

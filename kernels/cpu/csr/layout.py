@@ -6,6 +6,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from ...runtime.copying import cleared, flat_copy
 from ...runtime.pool import TASK_SIZE, parallel, task_count
 from ...runtime.simd import raw, shift
 from ...runtime.team import fork
@@ -38,13 +39,13 @@ def slice_rows(
     rows, tasks = shape[0], task_count(len(data) + shape[0])
     table = _cut_windows(indptr)
     kinds, order = np.empty(-(-rows // SLICE), np.uint8), np.empty(rows, np.uint16)
-    plan = table, kinds, order, np.empty(rows, np.uint8), indptr.copy()
+    plan = table, kinds, order, np.empty(rows, np.uint8), flat_copy(indptr)
     spans = np.empty(table.shape[1] - 1, np.int64)
     scratch = np.empty((tasks, _WINDOW + _LONG + 1), np.int32)
     _group(tasks, *plan, indices, data.ctypes.data, data.itemsize, spans, scratch)
     np.cumsum(table[INDEX : VALUE + 1], axis=1, out=table[INDEX : VALUE + 1])
-    offsets = np.zeros(table[INDEX, -1], np.uint16 if spans.max() < 1 << 16 else np.uint32)
-    values = np.zeros(table[VALUE, -1], data.dtype)
+    offsets = cleared(table[INDEX, -1], np.uint16 if spans.max() < 1 << 16 else np.uint32)
+    values = cleared(table[VALUE, -1], data.dtype)
     fill(tasks, *plan, offsets, values, indices, data)
     return (*plan, offsets, values)
 

@@ -1,14 +1,19 @@
 """The kernels of `CpuAggregator`. A matrix is its `(data, indices, indptr)`."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from ...algebra import DOMINANT, MUTUAL, STRONG, WEAK
 from ...runtime.pool import parallel
-from ...runtime.ranges import first_row
+from ...runtime.ranges import elements_of, first_row
 from ...runtime.simd import raw
 from ...runtime.team import fork
+
+# What is known of a row while roots are chosen.
+OPEN: Final = 0
+NO_ROOT: Final = 1
+ROOT: Final = 2
 
 
 @parallel
@@ -29,9 +34,8 @@ def find_largest(work: Any, A: Any, diagonal: Any, roots: Any) -> None:
 
 @parallel
 def grade(
-    work: Any, A: Any, diagonal: Any, roots: Any, threshold: float, grades: Any, sums: Any
+    work: Any, A: Any, diagonal: Any, roots: Any, threshold: float, grades: Any, lumped: Any
 ) -> None:
-    """`sums` is (2, n): of the weak couplings, and of the strong ones."""
     task, tasks = fork(work)
     (values, columns, starts), n = raw(A), len(roots)
     for row in range(first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)):
@@ -46,54 +50,72 @@ def grade(
             raw(grades)[entry] = (is_strong | (column == row)) + is_mutual
             strong += coupling if is_strong else 0.0
             weak += 0.0 if is_strong else coupling
-        raw(sums)[row], raw(sums)[n + row] = weak, strong
+        raw(lumped)[row] = max(1 - weak, strong) * raw(diagonal)[row] if strong > 0 else 0.0
 
 
 @parallel
-def choose_roots(work: Any, indices: Any, indptr: Any, grades: Any, owners: Any, done: Any) -> None:
+def choose_roots(work: Any, A: Any, grades: Any, owners: Any, states: Any) -> None:
     """In order, make a root of each row that is free with all its neighbours, and give it those.
 
-    A task keeps within its own rows. It leaves the rows that reach beyond them not `done`, for a
-    second call with one task.
+    An owner is a root's row plus one. A task keeps within its own rows. It leaves those that reach
+    beyond them `OPEN`, for a second call with one task.
     """
     task, tasks = fork(work)
-    (columns, starts, kinds, owner), n = raw((indices, indptr, grades, owners)), len(owners)
+    (_, columns, starts), (kinds, owner, state), n = (
+        raw(A),
+        raw((grades, owners, states)),
+        len(owners),
+    )
     first, last = first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)
     for row in range(first, last):
-        if raw(done)[row] or owner[row] >= 0:
+        if state[row] != OPEN:
+            continue
+        state[row] = NO_ROOT
+        if owner[row]:
             continue
         neighbours = taken = beyond = 0
         for entry in range(starts[row], starts[row + 1]):
             is_mutual, is_near = kinds[entry] == MUTUAL, first <= columns[entry] < last
             neighbours += is_mutual
             beyond += is_mutual & (not is_near)
-            taken += is_mutual & (owner[columns[entry] if is_near else row] >= 0)
-        raw(done)[row] = taken > 0 or beyond == 0
-        if neighbours and not taken and not beyond:
-            owner[row] = row
+            taken += is_mutual & (owner[columns[entry] if is_near else row] != 0)
+        if beyond and not taken:
+            state[row] = OPEN
+        elif neighbours and not taken:
+            owner[row], state[row] = row + 1, ROOT
             for entry in range(starts[row], starts[row + 1]):
-                if kinds[entry] == MUTUAL:
-                    owner[columns[entry]] = row
+                owner[columns[entry] if kinds[entry] == MUTUAL else row] = row + 1
 
 
 @parallel
-def join(work: Any, A: Any, grades: Any, owners: Any, rows: Any, chosen: Any) -> None:
-    """For each of `rows`, the owner at the end of its largest strong entry that has one, or -1."""
+def join(work: Any, A: Any, grades: Any, owners: Any, chosen: Any, left_free: Any) -> None:
+    """Each row's owner, or else that at the end of its largest strong entry that has one."""
     task, tasks = fork(work)
-    (values, columns, starts), count = raw(A), len(rows)
-    for at in range(count * task // tasks, count * (task + 1) // tasks):
-        row, largest, best = raw(rows)[at], 0.0, -1
-        for entry in range(starts[row], starts[row + 1]):
+    (values, columns, starts), free = raw(A), 0
+    first, last = elements_of(task, tasks, len(owners))
+    for row in range(first, last):
+        largest, best = 0.0, raw(owners)[row]
+        for entry in range(starts[row], starts[row if best else row + 1]):
             owner, size = raw(owners)[columns[entry]], abs(values[entry])
-            is_better = (raw(grades)[entry] != WEAK) & (owner >= 0) & (size > largest)
-            largest, best = size if is_better else largest, owner if is_better else best
-        raw(chosen)[at] = best
+            size *= (raw(grades)[entry] != WEAK) & (owner != 0)
+            largest, best = max(size, largest), owner if size > largest else best
+        raw(chosen)[row] = best
+        free += best == 0
+    raw(left_free)[task] = free
+
+
+@parallel
+def renumber(work: Any, owners: Any, numbers: Any) -> None:
+    task, tasks = fork(work)
+    first, last = elements_of(task, tasks, len(owners))
+    for row in range(first, last):
+        raw(owners)[row] = raw(numbers)[raw(owners)[row] - 1] if raw(owners)[row] else -1
 
 
 @parallel
 def count_strong(work: Any, indptr: Any, grades: Any, lengths: Any) -> None:
     task, tasks = fork(work)
-    starts, n = raw(indptr), len(lengths)
+    starts, n = raw(indptr), len(indptr) - 1
     for row in range(first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)):
         length = 0
         for entry in range(starts[row], starts[row + 1]):
@@ -102,15 +124,16 @@ def count_strong(work: Any, indptr: Any, grades: Any, lengths: Any) -> None:
 
 
 @parallel
-def fill_jacobi(work: Any, A: Any, grades: Any, factors: Any, centre: float, S: Any) -> None:
+def fill_jacobi(work: Any, A: Any, grades: Any, diagonal: Any, weight: float, S: Any) -> None:
     task, tasks = fork(work)
     (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(S)
-    n = len(factors)
+    n = len(diagonal)
     for row in range(first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)):
         entry, at, stop = np.int64(starts[row]), np.int64(new_starts[row]), new_starts[row + 1]
+        factor = -weight / raw(diagonal)[row] if raw(diagonal)[row] != 0 else 0.0
         # A weak entry is written too, and then over, which is quicker than a branch.
         while at < stop:
             new_columns[at] = columns[entry]
-            new_values[at] = centre if columns[entry] == row else raw(factors)[row] * values[entry]
+            new_values[at] = 1 - weight if columns[entry] == row else factor * values[entry]
             at += raw(grades)[entry] >= STRONG
             entry += 1

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...algebra import JOINING_ROUNDS, Aggregator, CsrArrays, HostCsr, Strength
+from ...runtime.copying import cleared
 from ...runtime.pool import task_count
+from ..algebra.kernels import running_total
 from . import kernels
 
 # Seams make for uneven aggregates, so bands are wide. The thread count plays no part in them.
@@ -22,36 +24,35 @@ class CpuAggregator(Aggregator[NDArray[Any]]):
         self, A: HostCsr, diagonal: NDArray[Any], threshold: float
     ) -> Strength[NDArray[Any]]:
         n, tasks = A.shape[0], task_count(len(A.data))
-        roots, grades, sums = np.empty(n), np.empty(len(A.data), np.int8), np.empty((2, n))
+        roots, grades, lumped = np.empty(n), np.empty(len(A.data), np.int8), np.empty_like(diagonal)
         kernels.find_largest(tasks, A[:3], diagonal, roots)
-        kernels.grade(tasks, A[:3], diagonal, roots, threshold, grades, sums)
-        return Strength(grades, *sums)
+        kernels.grade(tasks, A[:3], diagonal, roots, threshold, grades, lumped)
+        return Strength(grades, lumped)
 
     def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        n, index_dtype = A.shape[0], A.indices.dtype
-        owners, done = np.full(n, -1, index_dtype), np.zeros(n, np.int8)
+        n, tasks = A.shape[0], task_count(len(A.data))
+        owners, states = cleared(n, A.indices.dtype), cleared(n, np.int8)
         for bands in sorted({1, min(1 + n // _BAND_ROWS, _MOST_BANDS)}, reverse=True):
-            kernels.choose_roots(bands, A.indices, A.indptr, grades, owners, done)
-        roots = np.flatnonzero(owners == np.arange(n, dtype=index_dtype))
-        rest = np.flatnonzero(owners < 0)
+            kernels.choose_roots(bands, A[:3], grades, owners, states)
+        spare, left_free, free = np.empty_like(owners), np.empty(tasks, np.int64), n
         for _ in range(JOINING_ROUNDS):
-            chosen = np.empty(len(rest), index_dtype)
-            kernels.join(task_count(8 * len(rest)), A[:3], grades, owners, rest, chosen)
-            owners[rest], before, rest = chosen, len(rest), rest[chosen < 0]
-            if len(rest) in (0, before):
+            kernels.join(tasks, A[:3], grades, owners, spare, left_free)
+            owners, spare, before, free = spare, owners, free, left_free.sum()
+            if free in (0, before):
                 break
-        numbers = np.empty(n + 1, index_dtype)
-        numbers[roots], numbers[-1] = np.arange(len(roots)), -1
-        return numbers.take(owners), roots
+        roots = np.flatnonzero(states == kernels.ROOT)
+        spare[roots] = np.arange(len(roots), dtype=spare.dtype)
+        kernels.renumber(tasks, owners, spare)
+        return owners, roots
 
     def jacobi(
-        self, A: HostCsr, grades: NDArray[Any], factors: NDArray[Any], centre: float
+        self, A: HostCsr, grades: NDArray[Any], diagonal: NDArray[Any], weight: float
     ) -> HostCsr:
-        tasks, indptr = task_count(len(A.data)), np.zeros_like(A.indptr)
-        kernels.count_strong(tasks, A.indptr, grades, indptr[1:])
-        stored = np.cumsum(indptr, out=indptr)[-1]
+        tasks, indptr = task_count(len(A.data)), np.empty_like(A.indptr)
+        kernels.count_strong(tasks, A.indptr, grades, indptr)
+        stored = running_total(indptr[None])
         S = CsrArrays(
             np.empty(stored, A.data.dtype), np.empty(stored, indptr.dtype), indptr, A.shape
         )
-        kernels.fill_jacobi(tasks, A[:3], grades, factors, centre, S[:3])
+        kernels.fill_jacobi(tasks, A[:3], grades, diagonal, weight, S[:3])
         return S

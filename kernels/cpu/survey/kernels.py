@@ -93,6 +93,15 @@ def diagonal(work: Any, data: Any, indices: Any, indptr: Any, out: Any) -> None:
         raw(out)[row] = found
 
 
+@parallel
+def square_roots(work: Any, values: Any, is_inverse: bool, out: Any) -> None:
+    task, tasks = fork(work)
+    start, stop = elements_of(task, tasks, len(values))
+    for i in range(start, stop):
+        root = np.sqrt(abs(raw(values)[i]))
+        raw(out)[i] = 1 / root if is_inverse and root else root
+
+
 @inlined
 def _mixed(word: Any) -> Any:
     """A one-to-one scramble of 64 bits."""

@@ -69,6 +69,13 @@ def diagonal(matrix: Any) -> NDArray[Any]:
     return out
 
 
+def square_roots(vector: NDArray[Any], is_inverse: bool) -> NDArray[Any]:
+    """Those of the sizes, or their reciprocals, with zeros where `vector` has them."""
+    out = np.empty_like(vector)
+    kernels.square_roots(task_count(len(out)), vector, is_inverse, out)
+    return out
+
+
 def asymmetry(matrix: Any, diagonal: NDArray[Any], is_weighted: bool) -> tuple[float, float]:
     """`|uᴴ S v − (S u)ᴴ v|` and `‖S u‖²` for a large CSR matrix and two fixed random vectors.
 

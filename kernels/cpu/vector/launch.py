@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...arrays import Array
 from ...interface import Steps, Term
+from ...runtime.copying import cleared
 from ...runtime.pool import task_count
 from . import kernels as vector
 from .kernels import sum_tasks
@@ -29,7 +30,7 @@ class CpuSteps(Steps[NDArray[Any], NDArray[Any]]):
         return np.asarray(vectors)
 
     def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        return np.zeros((k, n), dtype)
+        return cleared((k, n), dtype)
 
     def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Any:
         return np.empty((size, k, n), dtype)

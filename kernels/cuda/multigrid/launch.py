@@ -45,7 +45,8 @@ class CudaAggregator(Aggregator[Tensor]):
         is_strong = is_mutual | (couplings > (least * roots)[rows])
         grades = (is_strong | on_diagonal).to(torch.int8).add_(is_mutual)
         strong = _sum_and_max(A, couplings * is_strong)[0]
-        return Strength(grades, _sum_and_max(A, couplings)[0] - strong, strong)
+        weak = _sum_and_max(A, couplings)[0] - strong
+        return Strength(grades, torch.maximum(1 - weak, strong) * (strong > 0) * diagonal)
 
     def aggregate(self, A: CsrArrays[Tensor], grades: Tensor) -> tuple[Tensor, Tensor]:
         keys = _priorities(A.shape[0], grades.device)
@@ -61,13 +62,14 @@ class CudaAggregator(Aggregator[Tensor]):
         return owners.to(A.indices.dtype), is_root.nonzero().ravel()
 
     def jacobi(
-        self, A: CsrArrays[Tensor], grades: Tensor, factors: Tensor, centre: float
+        self, A: CsrArrays[Tensor], grades: Tensor, diagonal: Tensor, weight: float
     ) -> CsrArrays[Tensor]:
         is_kept = grades != WEAK
         kept = is_kept.nonzero().ravel()
         indices, indptr = A.indices[kept], offsets_of(is_kept, A.indptr.dtype)[A.indptr]
         rows = rows_of(indptr, len(kept))
-        data = factors[rows].mul_(A.data[kept]).masked_fill_(indices == rows, centre)
+        factors = torch.where(diagonal != 0, -weight / diagonal, 0)
+        data = factors[rows].mul_(A.data[kept]).masked_fill_(indices == rows, 1 - weight)
         return CsrArrays(data, indices, indptr, A.shape)
 
 

@@ -66,4 +66,6 @@ def adjoint(algebra: SparseAlgebra, A: CsrArrays) -> CsrArrays:
 def _terms(A: CsrArrays, B: CsrArrays) -> float:
     """The multiplications in `A B`, if the pattern of `A` is symmetric."""
     xp = namespace(A.indptr)
-    return float((xp.asarray(xp.diff(A.indptr), dtype=xp.float32) * xp.diff(B.indptr)).sum())
+    terms = xp.asarray(xp.diff(A.indptr), dtype=xp.float32)
+    terms *= xp.diff(B.indptr)
+    return float(terms.sum())

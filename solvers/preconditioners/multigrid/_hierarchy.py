@@ -19,10 +19,10 @@ from sparsekit.kernels.arrays import Array, HostMatrix, dtype_of
 from sparsekit.kernels.interface import Backend, Packed
 
 from ..._methods.spectrum import SAFETY, estimate_spectrum
-from ..._rows import cast, is_on_host, namespace, reciprocal
-from ..._scaling import exponent, norm
+from ..._rows import cast, is_on_host, namespace, reciprocal, square_roots
+from ..._scaling import largest, norm, taming_exponent
 from ._coarsening import Coarsening, adjoint, coarsen
-from ._near_null_space import unless_constant
+from ._near_null_space import relaxed_vector
 from ._prolongation import Aggregates, NearNullSpace
 
 # A level this small is inverted outright. From 100 rows on, OpenBLAS wakes threads for that, which
@@ -94,7 +94,7 @@ class _Scaling(NamedTuple):
 
     @classmethod
     def of(cls, diagonal: Array) -> "_Scaling":
-        right = cast(reciprocal(abs(diagonal) ** 0.5), dtype_of(diagonal))
+        right = square_roots(diagonal, is_inverse=True)
         is_positive = dtype_of(diagonal).kind == "f" and bool((diagonal >= 0).all())
         return cls(right if is_positive else reciprocal(diagonal * right), right)
 
@@ -109,6 +109,8 @@ class Builder:
     hermitian: bool
     singular_below: float
     """Singular values of the coarsest level this far below its largest count as zero."""
+    has_own_units: bool
+    """Whether a scalar problem's smoothest vector is no constant, and must be found."""
 
     def build(
         self, A: CsrArrays, diagonal: Array, space: NearNullSpace, earlier: list[Aggregates]
@@ -116,28 +118,33 @@ class Builder:
         """With the `earlier` aggregates, down to the first level that they no longer suit."""
         algebra, aggregates, inverse_norm = algebra_of(self.backend), [], None
         levels: list[Level] = []
-        half_power = exponent(algebra.maximum(abs(diagonal))) // 2
+        top = algebra.maximum(np.array([largest(diagonal)]))
+        half_power = -taming_exponent(top, np.dtype(np.float32)) // 2
         finest = scaling = _Scaling.of(diagonal)
         for depth in range(_MOST_LEVELS):
             if algebra.total(A.shape[0]) <= (_COARSEST if is_on_host(diagonal) else _MOST_INVERTED):
                 break
             level = self._level(A, diagonal, scaling)
-            if not levels and space.vectors is None:
-                vectors = unless_constant(algebra, level.A, scaling.right, level.radius)
-                space = NearNullSpace(1, vectors)
+            if not levels and self.has_own_units:
+                space = NearNullSpace(1, relaxed_vector(level.A, scaling.right, level.radius))
             kept = earlier[depth] if depth < len(earlier) else None
             step = self._coarsen(A, diagonal, space, level.radius, kept)
             if step is None:
                 break
             if step.aggregates is not kept:  # The next level has other unknowns.
                 earlier = []
-            A, diagonal, space = step.A, step.diagonal, step.space
-            fine, scaling = scaling, _Scaling.of(diagonal)
-            R = self._pack(step.R, scaling.left, reciprocal(fine.left))
-            P = self._pack(step.P, reciprocal(fine.right), scaling.right)
+            right = square_roots(diagonal)
+            left = right if scaling.left is scaling.right else reciprocal(scaling.left)
+            A, diagonal, space, scaling = (
+                step.A,
+                step.diagonal,
+                step.space,
+                _Scaling.of(step.diagonal),
+            )
+            R, P = self._pack(step.R, scaling.left, left), self._pack(step.P, right, scaling.right)
             levels.append(level._replace(R=R, P=P))
             aggregates.append(step.aggregates)
-            del step, fine
+            del step, left, right
         if algebra.total(A.shape[0]) > _MOST_INVERTED:
             levels.append(self._level(A, diagonal, scaling))
         else:
@@ -147,8 +154,7 @@ class Builder:
             packed = algebra.pack(algebra.put(scipy.sparse.csr_array(own)))
             levels.append(Level(packed, 1.0, len(dense), algebra.total(len(A.data))))
             inverse_norm = norm(inverse.ravel())
-        right = finest.right * 2.0**half_power
-        left = right if finest.left is finest.right else finest.left * 2.0**half_power
+        left, right = (side * 2.0**half_power for side in finest) if half_power else finest
         return Hierarchy(
             self.backend, self.dtype, levels, inverse_norm, left, right, -2 * half_power, aggregates
         )

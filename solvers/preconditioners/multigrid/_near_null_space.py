@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.dense import as_array
-from sparsekit.kernels.algebra import SparseAlgebra
 from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Packed
 
@@ -14,27 +13,26 @@ from ... import _arguments
 from ..._rows import cast, namespace
 from ..._scaling import exponent, scale_by
 from ..._systems.base import System, check_finite
+from ..._systems.sample import Sample
 
 # A constant will do if few rows sum to less than minus this part of their diagonal entry.
 _DEFICIT, _FEW_ROWS = 0.02, 0.1
 _RELAXATIONS: Final = 12
 
 
-def unless_constant(
-    algebra: SparseAlgebra, scaled: Packed, scales: Array, radius: float
-) -> Array | None:
-    """A vector that `A` nearly annihilates, as a row, unless a constant is one.
+def suits_a_constant(sample: Sample) -> bool:
+    """It fails where the unknowns have units of their own, as after equilibration."""
+    rows, matrix = sample
+    row_sums = matrix.sum(1) / matrix[np.arange(len(rows)), rows]
+    return bool(np.mean(row_sums.real < -_DEFICIT) <= _FEW_ROWS)
 
-    `scaled` is `A` with a unit diagonal, whose columns have been multiplied by `scales`. A constant
-    fails where the unknowns have units of their own, as after equilibration. Jacobi's iteration
-    then finds the vector, from one that does not depend on those units.
+
+def relaxed_vector(scaled: Packed, scales: Array, radius: float) -> Array:
+    """A row that `A` nearly annihilates, by Jacobi's iteration from one that ignores all units.
+
+    `scaled` is `A` with a unit diagonal, whose columns have been multiplied by `scales`.
     """
-    sizes = 1 / scales.real
-    unit = algebra.maximum(sizes)
-    row_sums = scaled.multiply(cast(sizes / unit, scaled.dtype)).real * unit / sizes
-    if algebra.total(int((row_sums < -_DEFICIT).sum())) <= _FEW_ROWS * algebra.total(len(sizes)):
-        return None
-    vector: Array = cast(namespace(sizes).ones_like(sizes), scaled.dtype)
+    vector: Array = cast(namespace(scales).ones_like(scales), scaled.dtype)
     for _ in range(_RELAXATIONS):
         vector -= 4 / (3 * radius) * scaled.multiply(vector)
     return (vector * scales)[None]

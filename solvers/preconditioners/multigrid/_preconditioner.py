@@ -16,15 +16,15 @@ from ..._systems.sample import Sample
 from .._base import Placed, Preconditioner
 from ._cycle import Cycle
 from ._hierarchy import Builder, Hierarchy, as_csr
-from ._near_null_space import given_vectors, rigid_body_modes
+from ._near_null_space import given_vectors, rigid_body_modes, suits_a_constant
 from ._prolongation import Aggregates, NearNullSpace
 
 # In the energy norm, a cycle's rounding errors are about ε √κ. In single precision that is 1% here.
 _SINGLE_CONDITION: Final = 1e10
 # The coarsest level's inverse is rounded as it stands, and must stay definite.
 _SINGLE_INVERSE_NORM: Final = 1e6
-# The square root of this ratio of diagonal entries must leave room for the condition number.
-_SINGLE_CONTRAST: Final = 1e40
+# This ratio of two rows' scales must leave room for the condition number.
+_SINGLE_CONTRAST: Final = 1e20
 
 
 class Multigrid(Preconditioner):
@@ -107,18 +107,15 @@ class Multigrid(Preconditioner):
 
     def _build(self) -> None:
         backend, A = self._operand()
-        algebra = algebra_of(backend)
-        diagonal = self._diagonal(algebra.diagonal(A))
-        sizes, double = abs(diagonal), dtype_of(diagonal)
-        is_single = self.dtype.char in "fF"
-        space, hermitian = self._space(backend, A), self._system.is_hermitian()
-        may_be_single = (self._single or is_single) and algebra.everywhere(
-            (algebra.maximum(sizes) < _SINGLE_CONTRAST * sizes).all()
-        )
-        del sizes
-        for dtype in [single_of(double), double] if may_be_single else [double]:
+        diagonal = self._diagonal(algebra_of(backend).diagonal(A))
+        double, is_single = dtype_of(diagonal), self.dtype.char in "fF"
+        sample, hermitian = self._sample(backend, A), self._system.is_hermitian()
+        space, cutoff = self._space(backend, A, sample), 1e-6 if is_single else 1e-11
+        has_own_units = space.vectors is None and not suits_a_constant(sample)
+        self._system.trim()
+        for dtype in [single_of(double), double] if self._single or is_single else [double]:
             builder = self._builder_type(
-                backend, dtype, self._strength, hermitian, 1e-6 if is_single else 1e-11
+                backend, dtype, self._strength, hermitian, cutoff, has_own_units
             )
             hierarchy = builder.build(A, diagonal, space, self._aggregates)
             self._aggregates = hierarchy.aggregates
@@ -135,9 +132,9 @@ class Multigrid(Preconditioner):
     def _sample(self, backend: Backend, A: CsrArrays) -> Sample:
         return Sample.of(backend, A)
 
-    def _space(self, backend: Backend, A: CsrArrays) -> NearNullSpace:
+    def _space(self, backend: Backend, A: CsrArrays, sample: Sample) -> NearNullSpace:
         n, rows, xp, dtype = self._system.n, self._system.rows, namespace(A.data), dtype_of(A.data)
-        node = self._blocksize = self._blocksize or self._sample(backend, A).unknowns_per_node()
+        node = self._blocksize = self._blocksize or sample.unknowns_per_node()
         if n % node:
             raise ValueError(f"blocksize is {node}, which does not divide the {n} rows of A")
         if self._near_null_space is not None:
@@ -177,11 +174,18 @@ class Multigrid(Preconditioner):
 
 
 def _suits_single_precision(hierarchy: Hierarchy) -> bool:
-    """`vᴴ M v`, for random `v` and the scaled matrix, estimates the trace of its inverse."""
-    backend, dtype, n = hierarchy.backend, hierarchy.dtype, len(hierarchy.right)
-    algebra = algebra_of(backend)
-    v, image = random_rows(backend, algebra.own_rows(n), dtype), backend.zeros(1, n, dtype)
-    ones = backend.adopt(backend.columns(image).T + 1)
-    trace = algebra.total(n) * Cycle(hierarchy, (ones, ones), 1, dtype, 1).apply(v, image, v)
-    is_mild = float(abs(backend.to_host(trace)[0])) < _SINGLE_CONDITION
-    return algebra.everywhere(is_mild and (hierarchy.inverse_norm or 0) < _SINGLE_INVERSE_NORM)
+    """For random `v`, the levels' `‖R ⋯ R v‖²` and the coarsest solve sum to about `trace(A⁻¹)`.
+
+    That is `vᴴ M v` for additive multigrid, and takes a small part of a cycle.
+    """
+    backend, scales = hierarchy.backend, hierarchy.right.real
+    algebra, trace = algebra_of(backend), 0.0
+    v = backend.columns(random_rows(backend, algebra.own_rows(len(scales)), hierarchy.dtype))[:, 0]
+    for level in hierarchy.levels:
+        image = (level.R or level.A).multiply(v)
+        trace += float(((image if level.R else v).conj() * image).sum().real)
+        v = image
+    return algebra.everywhere(
+        abs(algebra.total(trace)) * algebra.total(len(scales)) < _SINGLE_CONDITION
+        and (hierarchy.inverse_norm or 0) < _SINGLE_INVERSE_NORM
+    ) and algebra.everywhere((scales > algebra.maximum(scales) / _SINGLE_CONTRAST).all())

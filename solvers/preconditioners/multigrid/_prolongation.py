@@ -83,22 +83,17 @@ def _for_constants(
     threshold: float,
     aggregates: Aggregates | None,
 ) -> Prolongation | None:
-    """Only strong couplings smooth, which keeps coarse levels sparse under anisotropy and contrast.
-
-    The weak ones move onto the diagonal, so that a constant stays a constant.
-    """
-    aggregator, xp = algebra.aggregator, namespace(diagonal)
-    grades, weak, strong = aggregator.strength(A, diagonal, threshold)
-    if not (aggregates and _covers(algebra, aggregates, strong > 0)):
+    """Only strong couplings smooth, so coarse levels stay sparse under anisotropy and contrast."""
+    aggregator = algebra.aggregator
+    grades, lumped = aggregator.strength(A, diagonal, threshold)
+    if not (aggregates and _covers(algebra, aggregates, lumped != 0)):
         aggregates = Aggregates(*aggregator.aggregate(A, grades))
     if not _coarsens(algebra, A.shape[0], len(aggregates.roots)):
         return None
     # The rows that are left are dominant, so 2 bounds their spectrum.
-    weight = _DAMPING / 2
-    factors = reciprocal(xp.maximum(1 - weak, strong) * diagonal, -weight)
-    del weak, strong
-    T = membership(aggregates.owners, len(aggregates.roots), diagonal)
-    P = algebra.multiply(aggregator.jacobi(A, grades, factors, 1 - weight), T)
+    S = aggregator.jacobi(A, grades, lumped, _DAMPING / 2)
+    del grades, lumped
+    P = algebra.multiply(S, T := membership(aggregates.owners, len(aggregates.roots), diagonal))
     noise = _CANCELLED * abs(diagonal[aggregates.roots])
     return Prolongation(T, P, aggregates, NearNullSpace(), noise)
 
@@ -130,8 +125,7 @@ def _for_vectors(
     values = basis.T[xp.diff(members.indptr) > 0]
     T = CsrArrays(values.ravel(), columns.ravel(), width * members.indptr, (n, count * width))
     everything = xp.full(A.data.shape, STRONG, dtype=xp.int8, device=sizes.device)
-    weight = _DAMPING / radius
-    S = algebra.aggregator.jacobi(A, everything, reciprocal(diagonal, -weight), 1 - weight)
+    S = algebra.aggregator.jacobi(A, everything, diagonal, _DAMPING / radius)
     return Prolongation(
         T, algebra.multiply(S, T), aggregates, NearNullSpace(width, coarse_vectors), _CANCELLED
     )
@@ -176,7 +170,7 @@ def _aggregate_nodes(
     strength = algebra.aggregator.strength(
         graph, -algebra.diagonal(graph), _NODAL_STRENGTH * threshold
     )
-    if kept and _covers(algebra, kept, strength.strong > 0):
+    if kept and _covers(algebra, kept, strength.diagonal != 0):
         return kept
     return Aggregates(*algebra.aggregator.aggregate(graph, strength.grades))
 

@@ -44,10 +44,10 @@ class DistributedAggregator(Aggregator[NDArray[Any]]):
         lengths, more = np.zeros(side - n, int), np.zeros(side - n, diagonal.dtype)
         lengths[places], more[places] = np.diff(tall.indptr[n:]), halo.fetch(diagonal)
         indptr = np.concatenate([A.indptr, stored + lengths.cumsum()], dtype=tall.indptr.dtype)
-        grades, weak, strong = self._local.strength(
+        grades, lumped = self._local.strength(
             tall._replace(indptr=indptr, shape=(side, side)), np.append(diagonal, more), threshold
         )
-        return Strength(grades[:stored], weak[:n], strong[:n])
+        return Strength(grades[:stored], lumped[:n])
 
     def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         halo = Halo(Numbering(self._ranks, n := A.shape[0]), A)
@@ -69,9 +69,9 @@ class DistributedAggregator(Aggregator[NDArray[Any]]):
         return np.where(numbers < 0, -1, coarse.to_cyclic(numbers)), roots
 
     def jacobi(
-        self, A: HostCsr, grades: NDArray[Any], factors: NDArray[Any], centre: float
+        self, A: HostCsr, grades: NDArray[Any], diagonal: NDArray[Any], weight: float
     ) -> HostCsr:
-        return self._local.jacobi(A, grades, factors, centre)
+        return self._local.jacobi(A, grades, diagonal, weight)
 
 
 class _Links:
