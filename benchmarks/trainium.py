@@ -151,7 +151,7 @@ def step_estimate(A: Any, steps: int) -> float:
     backend, n = get_backend("neuron-emu"), A.shape[0]
     b = np.random.default_rng(0).standard_normal((1, n), SINGLE)
     x, inverse = backend.zeros(1, n, SINGLE), backend.adopt((1 / A.diagonal()).astype(SINGLE)[None])
-    fused = backend.pack(A, SINGLE, "auto").fuse_cg(x, backend.adopt(b), inverse, 0)
+    fused = backend.pack(A, SINGLE, "auto").fuse("cg", x, backend.adopt(b), inverse, 0)
     assert fused is not None
     fused.run(1)
     with emulator.profile() as none:

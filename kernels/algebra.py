@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any, Final, Generic, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from .arrays import Array, ArrayT, HostMatrix
@@ -40,7 +39,7 @@ class CsrArrays(NamedTuple, Generic[_Array_co]):
     shape: tuple[int, int]
 
 
-HostCsr: TypeAlias = CsrArrays[NDArray[Any]]
+HostCsr: TypeAlias = CsrArrays[np.ndarray]
 
 
 class StoredMatrix(NamedTuple):
@@ -142,7 +141,7 @@ class SparseAlgebra(ABC, Generic[ArrayT]):
         """`A` in the layout that is fastest for products with dense operands."""
 
     @abstractmethod
-    def unpack(self, packed: Packed[ArrayT, Any], dtype: np.dtype[Any]) -> CsrArrays[ArrayT]:
+    def unpack(self, packed: Packed[ArrayT, Any], dtype: np.dtype) -> CsrArrays[ArrayT]:
         """A matrix that this device packed, with sorted rows. Repeats are summed in `dtype`."""
 
     @abstractmethod
@@ -174,7 +173,7 @@ class SparseAlgebra(ABC, Generic[ArrayT]):
 
     @abstractmethod
     def scale(
-        self, A: CsrArrays[ArrayT], rows: ArrayT, columns: ArrayT, dtype: np.dtype[Any]
+        self, A: CsrArrays[ArrayT], rows: ArrayT, columns: ArrayT, dtype: np.dtype
     ) -> CsrArrays[ArrayT]:
         """`diag(rows) A diag(columns)`, rounded once to `dtype`. The factors have `A`'s type."""
 
@@ -184,7 +183,7 @@ class ResidentAlgebra(SparseAlgebra[ArrayT]):
 
     @abstractmethod
     def admit(
-        self, matrix: StoredMatrix, dtype: np.dtype[Any]
+        self, matrix: StoredMatrix, dtype: np.dtype
     ) -> tuple[Packed[ArrayT, Any], ArrayT | None]:
         """A packed copy of `matrix` as `dtype`. A fault in its structure raises `IndexError`.
 

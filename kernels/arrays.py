@@ -5,15 +5,20 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, Union
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+
+DType: TypeAlias = Union[DTypeLike, "torch.dtype", None]
+"""An element type as a caller may give it."""
 
 
 class Vectors(Protocol):
@@ -58,7 +63,7 @@ class Array(Vectors, Protocol):
     def all(self) -> Any: ...
     def max(self) -> Any: ...
     def min(self) -> Any: ...
-    def __array__(self) -> NDArray[Any]: ...
+    def __array__(self) -> np.ndarray: ...
     def __iter__(self) -> Iterator[Any]: ...
     def __getitem__(self, index: Any, /) -> Self: ...
     def __setitem__(self, index: Any, value: Any, /) -> None: ...
@@ -87,11 +92,11 @@ VectorsT = TypeVar("VectorsT", bound=Vectors, default=Vectors)
 class HostMatrix(Protocol):
     """A SciPy array in CSR, CSC, COO or BSR, for which SciPy ships no types."""
 
-    data: NDArray[Any]
-    indices: NDArray[Any]
-    indptr: NDArray[Any]
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
     shape: tuple[int, int]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     format: str
     nnz: int
 
@@ -122,7 +127,7 @@ def type_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_of(array: Array) -> np.dtype[Any]:
+def dtype_of(array: Array) -> np.dtype:
     """The NumPy type of the elements."""
     dtype = array.dtype
     return dtype if isinstance(dtype, np.dtype) else np.dtype(type_name(dtype))
@@ -138,7 +143,7 @@ def is_bfloat16(array: object) -> bool:
     return str(getattr(array, "dtype", "")).endswith("bfloat16")
 
 
-def with_data(matrix: HostMatrix, data: NDArray[Any], copy: bool = False) -> HostMatrix:
+def with_data(matrix: HostMatrix, data: np.ndarray, copy: bool = False) -> HostMatrix:
     """A CSR, CSC, COO or BSR matrix with other values, on the same indices unless `copy`."""
     tables = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
     tables = tuple(table.copy() for table in tables) if copy else tables

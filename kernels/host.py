@@ -4,21 +4,20 @@ Work that stays on the host, whatever the device, reaches them through here.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import coo_array, csc_array
 
 from .arrays import HostMatrix, bsr_array, csr_array
 from .cpu.bsr.launch import Bsr
 from .cpu.csr import scatter
 from .cpu.csr.kernels import absolute_spmv
-from .cpu.csr.launch import Csr, scatter_product
+from .cpu.csr.launch import Csr, matvec, scatter_product
 from .cpu.factors import kernels as factors
 from .cpu.matrix import CpuMatrix, scale_into
 from .cpu.streaming import kernels as streaming
 from .cpu.survey import launch as survey
+from .indexing import index_dtype
 from .runtime.copying import flat_copy
 from .runtime.operands import KERNEL_DTYPES, for_kernels
 from .runtime.pool import task_count
@@ -29,6 +28,7 @@ __all__ = [
     "canonical",
     "factors",
     "magnitudes",
+    "matvec",
     "multiply",
     "plain",
     "streaming",
@@ -52,7 +52,7 @@ def plain(matrix: HostMatrix, copy: bool = False) -> HostMatrix:
     return _CLASSES[matrix.format](arrays, matrix.shape, copy=copy)
 
 
-def canonical(matrix: HostMatrix, dtype: np.dtype[Any]) -> HostMatrix:
+def canonical(matrix: HostMatrix, dtype: np.dtype) -> HostMatrix:
     """A valid matrix as sorted CSR of `dtype`, in which repeats are summed, copied only as needed.
 
     Its arrays are contiguous, and its indices have 32 bits if they fit.
@@ -65,20 +65,20 @@ def canonical(matrix: HostMatrix, dtype: np.dtype[Any]) -> HostMatrix:
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()
-    index_dtype = np.int32 if max(rows.nnz, *rows.shape) < 1 << 31 else np.int64
+    narrowest = index_dtype(rows.nnz, *rows.shape)
     rows.data = np.ascontiguousarray(rows.data)
-    rows.indices = np.ascontiguousarray(rows.indices, index_dtype)
-    rows.indptr = np.ascontiguousarray(rows.indptr, index_dtype)
+    rows.indices = np.ascontiguousarray(rows.indices, narrowest)
+    rows.indptr = np.ascontiguousarray(rows.indptr, narrowest)
     return rows
 
 
 def multiply(
     matrix: HostMatrix,
-    dense: NDArray[Any],
-    out: NDArray[Any] | None = None,
+    dense: np.ndarray,
+    out: np.ndarray | None = None,
     alpha: complex = 1,
     beta: complex = 0,
-) -> NDArray[Any]:
+) -> np.ndarray:
     """`alpha A dense + beta out` for a CSR, CSC, COO or BSR matrix, in the type of `dense`.
 
     The lengths of the matrix's arrays must agree. In the `KERNEL_DTYPES` a bad index raises
@@ -98,29 +98,29 @@ def multiply(
     return scale_into(out, product, alpha, beta)
 
 
-def add_csr_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: NDArray[Any]) -> None:
+def add_csr_product(arrays: Sequence[np.ndarray], dense: np.ndarray, out: np.ndarray) -> None:
     """`out += A dense` from `(data, indices, indptr)`, on the calling thread."""
     matrix = Csr((len(out), len(dense)), _values(arrays[0], dense.dtype), *arrays[1:])
     matrix.work = 0
     matrix.multiply(dense, out, 1, 1)
 
 
-def add_csc_product(arrays: Sequence[NDArray[Any]], dense: NDArray[Any], out: NDArray[Any]) -> None:
+def add_csc_product(arrays: Sequence[np.ndarray], dense: np.ndarray, out: np.ndarray) -> None:
     """`out += A dense`, on the calling thread: a second would need an output of its own."""
     dense, out = (array[:, None] if array.ndim == 1 else array for array in (dense, out))
     no_others = np.empty((0, 1, 0), out.dtype)
-    scatter.csc(1, _values(arrays[0], dense.dtype), *arrays[1:], dense, out, no_others)
+    scatter.csc(1, (_values(arrays[0], dense.dtype), *arrays[1:]), dense, out, no_others)
 
 
-def magnitudes(matrix: HostMatrix, x: NDArray[Any]) -> NDArray[Any]:
+def magnitudes(matrix: HostMatrix, x: np.ndarray) -> np.ndarray:
     """`|A||x|` in double precision, for a CSR matrix and a vector in the `KERNEL_DTYPES`."""
     out, pattern = np.empty(matrix.shape[0]), map(_indices, (matrix.indices, matrix.indptr))
     tasks = task_count(len(matrix.data) + len(out))
-    absolute_spmv(tasks, for_kernels(matrix.data), *pattern, for_kernels(x), out)
+    absolute_spmv(tasks, (for_kernels(matrix.data), *pattern), for_kernels(x), out)
     return out
 
 
-def view(matrix: HostMatrix, dtype: np.dtype[Any]) -> CpuMatrix:
+def view(matrix: HostMatrix, dtype: np.dtype) -> CpuMatrix:
     """A CSR or BSR matrix on its own arrays, ready for operands of type `dtype`."""
     data = _values(matrix.data, dtype).reshape(-1)
     pattern = _indices(matrix.indices), _indices(matrix.indptr)
@@ -139,10 +139,10 @@ def _sorted(rows: HostMatrix) -> HostMatrix:
     return rows
 
 
-def _values(data: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _values(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Kernels widen floating-point values as they read them; others are converted first."""
     return for_kernels(data, None if data.dtype in KERNEL_DTYPES else dtype)
 
 
-def _indices(array: NDArray[Any]) -> NDArray[Any]:
+def _indices(array: np.ndarray) -> np.ndarray:
     return for_kernels(array, None if array.dtype == np.int32 else np.dtype(np.int64))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 try:
     import ml_dtypes
@@ -17,7 +16,7 @@ FLOAT32 = np.dtype(np.float32)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
+def to_numpy(array: Any) -> np.ndarray:
     """A NumPy array or a torch tensor, on any device, as a plain NumPy array."""
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)
@@ -29,7 +28,7 @@ def to_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(tensor.resolve_neg().numpy())
 
 
-def to_torch(array: NDArray[Any]) -> Any:
+def to_torch(array: np.ndarray) -> Any:
     """A contiguous tensor on the host, which shares the array's memory where torch can."""
     import torch
 

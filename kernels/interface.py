@@ -10,7 +10,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .arrays import Array, ArrayT, HostMatrix, VectorsT
 
@@ -65,14 +64,14 @@ class FusedCycles(FusedSteps, Generic[VectorsT]):
     """
 
     @abstractmethod
-    def restart(self, weights: NDArray[Any], begun: Callable[[list[float]], None]) -> None:
+    def restart(self, weights: np.ndarray, begun: Callable[[list[float]], None]) -> None:
         """Have the next `run` move `x` to `solution(weights)`, and start a cycle from there.
 
         Before it returns, it calls `begun` with the squared norms of the residuals at that start.
         """
 
     @abstractmethod
-    def solution(self, weights: NDArray[Any]) -> VectorsT:
+    def solution(self, weights: np.ndarray) -> VectorsT:
         """`x + D V weights`."""
 
 
@@ -80,7 +79,7 @@ class Packed(ABC, Generic[ArrayT, VectorsT]):
     """An immutable matrix, resident on one device in the layout that is fastest there."""
 
     shape: tuple[int, int]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     layout: str
 
     @property
@@ -108,26 +107,14 @@ class Packed(ABC, Generic[ArrayT, VectorsT]):
     def apply(self, x: VectorsT, out: VectorsT, against: VectorsT | None = None) -> IfAsked[ArrayT]:
         """`out = A x`, returning `againstᴴ out` when `against` is given."""
 
-    def fuse_cg(
-        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
+    def fuse(
+        self, method: str, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
     ) -> FusedSteps | None:
-        """CG from `x = 0` and its residual `r`, if the device has quicker steps for it.
+        """The steps of `method` from `x = 0` and its residual `r`, if the device has quicker ones.
 
-        Each step reports `‖r‖²`, `pᴴ A p` and alpha. Those after `‖r‖ <= goal`, a zero alpha or a
-        NaN may do nothing, or be left out.
+        Each reports what the method's own step yields. Those after `‖r‖ <= goal`, a zero step
+        length or a NaN may do nothing, or be left out.
         """
-        return None
-
-    def fuse_bicgstab(
-        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
-    ) -> FusedSteps | None:
-        """As `fuse_cg`, for BiCGSTAB. Each step reports `‖r‖²`, the next rho, alpha and omega."""
-        return None
-
-    def fuse_minres(
-        self, x: VectorsT, r: VectorsT, diagonal: VectorsT | None, goal: float
-    ) -> FusedSteps | None:
-        """As `fuse_cg`, for MINRES. Each step reports `‖r‖²`, beta², 1 / gamma, the first beta²."""
         return None
 
     def fuse_gmres(
@@ -147,7 +134,7 @@ class Packed(ABC, Generic[ArrayT, VectorsT]):
         return None
 
     @abstractmethod
-    def with_values(self, values: NDArray[Any]) -> "Packed[ArrayT, VectorsT]":
+    def with_values(self, values: np.ndarray) -> "Packed[ArrayT, VectorsT]":
         """The same pattern with other values, flat and in the order of the host matrix's."""
 
     @abstractmethod
@@ -168,10 +155,10 @@ class Steps(ABC, Generic[ArrayT, VectorsT]):
         """A NumPy array or a torch tensor as an array of this device, shared where possible."""
 
     @abstractmethod
-    def to_host(self, array: ArrayT) -> NDArray[Any]:
+    def to_host(self, array: ArrayT) -> np.ndarray:
         """An array of this device as a NumPy array, shared where possible."""
 
-    def positions(self, indices: NDArray[Any]) -> ArrayT:
+    def positions(self, indices: np.ndarray) -> ArrayT:
         """Row numbers, in the form in which they index this device's arrays."""
         return self.to_device(indices.astype(np.int64))
 
@@ -187,15 +174,15 @@ class Steps(ABC, Generic[ArrayT, VectorsT]):
         """
 
     @abstractmethod
-    def fetch(self, vectors: VectorsT) -> NDArray[Any]:
+    def fetch(self, vectors: VectorsT) -> np.ndarray:
         """The vectors as the rows of a (k, n) array, valid until they are next written."""
 
     @abstractmethod
-    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> VectorsT:
+    def zeros(self, k: int, n: int, dtype: np.dtype) -> VectorsT:
         """k new vectors of n zeros."""
 
     @abstractmethod
-    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Sequence[VectorsT]:
+    def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> Sequence[VectorsT]:
         """Room for `size` `Vectors`, each to be written before it is read."""
 
     def whole_length(self, n: int) -> int:
@@ -216,10 +203,8 @@ class Steps(ABC, Generic[ArrayT, VectorsT]):
         return None
 
     def carry(self, old: tuple[ArrayT, ...], new: tuple[ArrayT, ...]) -> tuple[ArrayT, ...]:
-        """Hand scalars on to the next step: in the `old` ones' memory, so that steps can replay."""
-        for kept, value in zip(old, new, strict=True):
-            kept[...] = value
-        return old
+        """Hand scalars on to the next step: in the `old` ones' memory, if steps may replay."""
+        return new
 
     # Vector steps. An output may be one of the inputs. Squared norms are real.
 
@@ -306,13 +291,13 @@ class Backend(Steps[ArrayT, VectorsT]):
         """The names of all this machine's devices of this kind, this one among them."""
         return [self.name]
 
-    @abstractmethod
-    def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
         """The type in which a system of type `dtype` is iterated; refinement recovers the rest."""
+        return dtype
 
     @abstractmethod
     def pack(
-        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+        self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
     ) -> Packed[ArrayT, VectorsT]:
         """Copy `matrix` to the device, as `dtype` if that is given.
 

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
-Integers: TypeAlias = NDArray[np.integer[Any]]
+from .indexing import expand_ranges, offsets_of, rows_of
+
+Integers: TypeAlias = NDArray[np.integer]
 Bits: TypeAlias = NDArray[np.uint8]
 
 Coordinates: TypeAlias = tuple[Integers, Integers, Integers]
@@ -77,7 +79,7 @@ class TiledMask:
 
     def coordinates(self) -> Coordinates:
         """The plane, block row and block column of each tile."""
-        lines = np.repeat(np.arange(len(self.indptr) - 1), np.diff(self.indptr))
+        lines = rows_of(self.indptr)
         planes, rows = np.divmod(lines, max(self.grid[0], 1))
         return planes, rows, self.columns
 
@@ -226,12 +228,7 @@ class BandMask(TiledMask):
 
 
 def assemble(
-    shape: tuple[int, int],
-    size: int,
-    planes: int,
-    where: Coordinates,
-    kinds: Integers,
-    bits: Bits,
+    shape: tuple[int, int], size: int, planes: int, where: Coordinates, kinds: Integers, bits: Bits
 ) -> TiledMask:
     """A mask from tiles at distinct (plane, block row, block column), in any order.
 
@@ -303,7 +300,7 @@ def transposed(bits: Bits) -> Bits:
 
 
 def in_batches(
-    signatures: NDArray[Any], rasterise: Callable[[NDArray[Any]], Bits], size: int, bytes_each: int
+    signatures: np.ndarray, rasterise: Callable[[np.ndarray], Bits], size: int, bytes_each: int
 ) -> Bits:
     """The tile that `rasterise` makes of each signature, in batches that fit the cache."""
     bits = np.empty((len(signatures), size, -(-size // 8)), np.uint8)
@@ -312,7 +309,7 @@ def in_batches(
     return bits
 
 
-def unique_rows(items: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
+def unique_rows(items: np.ndarray) -> tuple[np.ndarray, Integers]:
     """The distinct items along the first axis, sorted by their bytes, and which each item is."""
     if not len(items):
         return items, np.zeros(0, np.int64)
@@ -328,19 +325,12 @@ def unique_rows(items: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
     return items[order[is_new]], which
 
 
-def expand_ranges(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
-    """For every member of the ranges `starts[i] : stops[i]`, its `i` and its value."""
-    counts = np.maximum(stops - starts, 0)
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
-
-
 def _linear_index(grid: tuple[int, int], planes: Any, rows: Any, columns: Any) -> Integers:
     """Where tiles come in the order of storage."""
     return np.asarray((np.asarray(planes, np.int64) * grid[0] + rows) * grid[1] + columns)
 
 
-def _by_block(values: NDArray[Any], size: int) -> NDArray[Any]:
+def _by_block(values: np.ndarray, size: int) -> np.ndarray:
     """A row for each block, the last one filled up with its last value."""
     return np.append(values, values[-1:].repeat(-len(values) % size)).reshape(-1, size)
 
@@ -393,4 +383,4 @@ def _sorted(
     order = np.argsort(_linear_index(grid, *where), kind="stable")
     counts = np.bincount(plane * grid[0] + row, minlength=planes * grid[0])
     columns, kinds = column[order].astype(np.int32), kinds[order].astype(np.int32)
-    return TiledMask(shape, size, planes, np.append(0, counts.cumsum()), columns, kinds, bits)
+    return TiledMask(shape, size, planes, offsets_of(counts), columns, kinds, bits)

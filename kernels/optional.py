@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .arrays import Array, ArrayT, HostMatrix, VectorsT
 from .interface import Backend, Packed
@@ -53,11 +52,11 @@ class BlockBackend(Backend[ArrayT, Any]):
     feature = "eigsh, svds and lstsq"
 
     @abstractmethod
-    def gram(self, x: ArrayT, y: ArrayT) -> NDArray[Any]:
+    def gram(self, x: ArrayT, y: ArrayT) -> np.ndarray:
         """The host matrix of every `x[i]ᴴ y[j]`."""
 
     @abstractmethod
-    def combine(self, out: ArrayT, x: ArrayT, weights: NDArray[Any]) -> None:
+    def combine(self, out: ArrayT, x: ArrayT, weights: np.ndarray) -> None:
         """`out[j] = Σ weights[i, j] x[i]`, for host weights. `out` may be a slice of `x`."""
 
 

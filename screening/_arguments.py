@@ -2,15 +2,15 @@
 
 import math
 import numbers
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.dense import as_array
+from sparsekit.kernels.indexing import offsets_of
 
 
-def non_negative(name: str, value: Any, expected: str = "a number >= 0, such as 1e-10") -> float:
+def non_negative(name: str, value: object, expected: str = "a number >= 0, such as 1e-10") -> float:
     """`value` as a finite float that is not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected {expected}")
@@ -19,7 +19,7 @@ def non_negative(name: str, value: Any, expected: str = "a number >= 0, such as 
     return float(value)
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: object) -> int:
     """`value` as an integer of at least 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}; expected a positive integer")
@@ -28,14 +28,14 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
-def budget_in_bytes(max_memory: Any) -> float:
+def budget_in_bytes(max_memory: object) -> float:
     """A `max_memory` in MB as bytes. None sets no limit."""
     if max_memory is None or (isinstance(max_memory, float) and max_memory == math.inf):
         return math.inf
     return 1e6 * non_negative("max_memory", max_memory, "a number of MB >= 0, or None")
 
 
-def finite(name: str, value: Any) -> NDArray[Any]:
+def finite(name: str, value: object) -> np.ndarray:
     """`value` as an array without NaN or infinity, which would defeat every comparison."""
     array = as_array(name, value)
     if not np.isfinite(array).all():
@@ -44,7 +44,7 @@ def finite(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
-def real(name: str, value: Any) -> NDArray[np.float64]:
+def real(name: str, value: object) -> NDArray[np.float64]:
     """A finite float64 copy of `value`."""
     array = finite(name, value)
     if array.dtype.kind == "c":
@@ -52,7 +52,7 @@ def real(name: str, value: Any) -> NDArray[np.float64]:
     return array.astype(np.float64)
 
 
-def bounds_array(name: str, value: Any) -> NDArray[np.float64]:
+def bounds_array(name: str, value: object) -> NDArray[np.float64]:
     """A float64 copy of bounds on magnitudes."""
     array = real(name, value)
     if (array < 0).any():
@@ -60,7 +60,7 @@ def bounds_array(name: str, value: Any) -> NDArray[np.float64]:
     return array
 
 
-def density_stack(name: str, value: Any, n: int) -> NDArray[Any]:
+def density_stack(name: str, value: object, n: int) -> np.ndarray:
     """One density of `n` basis functions or an array of them, in its own shape and type."""
     array = finite(name, value)
     if array.shape[-2:] != (n, n):
@@ -71,7 +71,7 @@ def density_stack(name: str, value: Any, n: int) -> NDArray[Any]:
     return array
 
 
-def shell_starts(shell_sizes: Any) -> NDArray[np.int64]:
+def shell_starts(shell_sizes: object) -> NDArray[np.int64]:
     """The number of each shell's first function, and then the total."""
     sizes = as_array("shell_sizes", shell_sizes)
     if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 1).any():
@@ -79,9 +79,4 @@ def shell_starts(shell_sizes: Any) -> NDArray[np.int64]:
             f"shell_sizes is {np.array2string(sizes, threshold=8)}; expected one positive integer "
             "for each shell, its number of functions"
         )
-    return running_total(sizes)
-
-
-def running_total(sizes: NDArray[Any]) -> NDArray[np.int64]:
-    """Where each of consecutive pieces starts, and then where the last ends."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    return offsets_of(sizes)

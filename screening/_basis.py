@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsekit._core.extras import require
+from sparsekit.kernels.indexing import offsets_of, ranges_from
 
-from ._arguments import running_total
 from ._kernels.integrals import EXPONENT_CUTOFF, HEADER, Library
 
 # Columns of libcint's `atm` and `bas`, and places in its `env`.
@@ -47,12 +47,12 @@ TWO_DERIVATIVES: Final = Integral("int2e_ip1ip2", components=9)
 """(∇i j|∇k l)"""
 
 
-def is_molecule(value: Any) -> bool:
+def is_molecule(value: object) -> bool:
     """Whether `value` is a PySCF molecule or cell. One can exist only if PySCF is imported."""
     return isinstance(value, getattr(sys.modules.get("pyscf.gto.mole"), "MoleBase", ()))
 
 
-def refuse_calculation(name: str, value: Any) -> None:
+def refuse_calculation(name: str, value: object) -> None:
     """Refuse a mean-field object, or any other that has a molecule, in place of that molecule."""
     if not is_molecule(value) and is_molecule(getattr(value, "mol", None)):
         raise TypeError(
@@ -74,7 +74,7 @@ class Basis:
     omega: float
 
     @classmethod
-    def of(cls, mol: Any, omega: Any = None) -> "Basis":
+    def of(cls, mol: Any, omega: object = None) -> "Basis":
         """The basis as it is now. `omega=None` keeps the molecule's own operator."""
         _check_molecule(mol)
         omega = mol.omega if omega is None else omega
@@ -104,8 +104,8 @@ class Basis:
                 f"operator up to {highest}"
             )
         centres = env[atm[bas[:, _ATOM_OF], _PTR_COORD, None] + np.arange(3)]
-        exponents = env[_ranges(bas[:, _PTR_EXP], primitives)]
-        coefficients = env[_ranges(bas[:, _PTR_COEFF], primitives * contractions)]
+        exponents = env[ranges_from(bas[:, _PTR_EXP], primitives)]
+        coefficients = env[ranges_from(bas[:, _PTR_COEFF], primitives * contractions)]
         if not all(np.isfinite(values).all() for values in (centres, exponents, coefficients)):
             raise ValueError("mol has a coordinate or a basis parameter that is NaN or infinite")
         return Basis(centres, kinds, exponents, coefficients, cartesian, omega)
@@ -115,7 +115,7 @@ class Basis:
         """The number of each shell's first function, and then the total."""
         angular, _, contractions = self.kinds.T
         components = (angular + 1) * (angular + 2) // 2 if self.cartesian else 2 * angular + 1
-        return running_total(components * contractions)
+        return offsets_of(components * contractions)
 
     def difference(self, other: "Basis") -> str | None:
         """What makes the two sets of integrals differ, if anything does."""
@@ -178,7 +178,7 @@ class Basis:
         function = getattr(library, integral.name + ("_cart" if self.cartesian else "_sph"))
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
-    def _tables(self, exponent_cutoff: float) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    def _tables(self, exponent_cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`atm`, `bas` and `env`, with an atom for each shell. A cutoff of 0 is libcint's own."""
         count, (_, primitives, contractions) = len(self.kinds), self.kinds.T
         parts = np.zeros(_PTR_ENV_START), self.centres.ravel(), self.exponents, self.coefficients
@@ -187,8 +187,8 @@ class Basis:
         atm, bas = np.zeros((count, _ATM_SLOTS), np.int32), np.zeros((count, _BAS_SLOTS), np.int32)
         atm[:, _PTR_COORD] = starts[0] + 3 * np.arange(count)
         bas[:, _ATOM_OF], bas[:, _ANG_OF : _NCTR_OF + 1] = np.arange(count), self.kinds
-        bas[:, _PTR_EXP] = starts[1] + running_total(primitives)[:-1]
-        bas[:, _PTR_COEFF] = starts[2] + running_total(primitives * contractions)[:-1]
+        bas[:, _PTR_EXP] = starts[1] + offsets_of(primitives)[:-1]
+        bas[:, _PTR_COEFF] = starts[2] + offsets_of(primitives * contractions)[:-1]
         return atm, bas, env
 
 
@@ -220,9 +220,3 @@ def _check_molecule(mol: Any) -> None:
         )
     if not len(mol._bas):
         raise ValueError("mol has no basis functions; give it atoms and call mol.build()")
-
-
-def _ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
-    """The ranges from each of `starts`, one after another."""
-    ends = running_total(lengths)
-    return np.asarray(np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1]), np.int64)

@@ -4,7 +4,7 @@ import math
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ._arguments import real, shell_starts
 from ._basis import (
@@ -26,7 +26,7 @@ _ROUNDING: Final = 1e-12
 
 
 def schwarz_bounds(
-    source: Any, *, omega: float | None = None, shell_sizes: Any = None
+    source: Any, *, omega: float | None = None, shell_sizes: ArrayLike | None = None
 ) -> NDArray[np.float64]:
     """Return the symmetric matrix `Q` for which ``|(ab|cd)| <= Q[i, j] * Q[k, l]``.
 
@@ -81,7 +81,7 @@ def schwarz_bounds(
     return np.sqrt(diagonal)
 
 
-def check_options(source: Any, omega: Any, shell_sizes: Any) -> None:
+def check_options(source: object, omega: object, shell_sizes: ArrayLike | None) -> None:
     """Refuse a calculation as `source`, and the option that its kind would ignore."""
     refuse_calculation("source", source)
     if is_molecule(source) and shell_sizes is not None:
@@ -114,12 +114,12 @@ def derivative_bounds(basis: Basis) -> NDArray[np.float64]:
     return _roots(basis, TWO_DERIVATIVES, first.ravel(), second.ravel()).reshape(first.shape)
 
 
-def by_shell(combine: np.ufunc, matrix: NDArray[Any], starts: NDArray[Any]) -> NDArray[np.float64]:
+def by_shell(combine: np.ufunc, matrix: np.ndarray, starts: np.ndarray) -> NDArray[np.float64]:
     """Reduce each block of two shells to one number."""
     return combine.reduceat(combine.reduceat(matrix, starts[:-1], axis=0), starts[:-1], axis=1)
 
 
-def block_sizes(combine: np.ufunc, dms: NDArray[Any], starts: NDArray[Any]) -> NDArray[np.float64]:
+def block_sizes(combine: np.ufunc, dms: np.ndarray, starts: np.ndarray) -> NDArray[np.float64]:
     """`by_shell` of the largest magnitudes in a stack: a block's or its transpose's, if more."""
     n = starts[-1]
     magnitudes = np.abs(dms.astype(np.result_type(dms, np.float64), copy=False)).reshape(-1, n, n)
@@ -128,7 +128,7 @@ def block_sizes(combine: np.ufunc, dms: NDArray[Any], starts: NDArray[Any]) -> N
 
 
 def _roots(
-    basis: Basis, integral: Integral, first: NDArray[Any], second: NDArray[Any]
+    basis: Basis, integral: Integral, first: np.ndarray, second: np.ndarray
 ) -> NDArray[np.float64]:
     """For each pair of shells, the root of its largest integral with itself."""
     sizes, tasks = np.diff(basis.starts), thread_count()

@@ -4,10 +4,8 @@ import errno
 import mmap
 import shutil
 import tempfile
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.extras import require
 
@@ -25,7 +23,7 @@ def scratch_folder(nbytes: int) -> str:
     return folder
 
 
-def paged_out(array: NDArray[Any]) -> NDArray[Any]:
+def paged_out(array: np.ndarray) -> np.ndarray:
     """A flat array's values, mapped from a nameless file, and no longer in the process's memory.
 
     Reading them brings them back, from the system's cache if it has had room, until the next call.

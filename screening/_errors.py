@@ -1,7 +1,7 @@
 """Bounds on what screening and float32 storage change in J and K, from Schwarz bounds alone."""
 
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,7 @@ class Losses:
     `Q[i, j] Q[k, l] sums[j, k]` in K[i, l].
     """
 
-    def __init__(
-        self, bounds: NDArray[np.float64], starts: NDArray[Any], dms: NDArray[Any]
-    ) -> None:
+    def __init__(self, bounds: NDArray[np.float64], starts: np.ndarray, dms: np.ndarray) -> None:
         self._bounds, self._starts, self.sums = bounds, starts, block_sizes(np.add, dms, starts)
         self.coulomb, self.exchange = np.zeros_like(bounds), np.zeros_like(bounds)
         self._add_all(_DOUBLE_ROUNDING * self.sums)
@@ -55,7 +53,7 @@ class Losses:
         one_side = lost @ self.sums @ bounds
         self.exchange += one_side + one_side.T
 
-    def add_quartets(self, chunks: Iterable[NDArray[Any]]) -> None:
+    def add_quartets(self, chunks: Iterable[np.ndarray]) -> None:
         """Count as lost the quartets in (count, 4) arrays, each with its seven permutations."""
         coulomb, exchange = np.zeros_like(self.coulomb), np.zeros_like(self.exchange)
         for chunk in chunks:

@@ -1,7 +1,7 @@
 """The nuclear gradient of the Coulomb and exchange energy, screened by both of its densities."""
 
 from dataclasses import replace
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ _PAIRS_A_STEP: Final = 32
 
 def two_electron_gradient(
     basis: Basis,
-    atoms: NDArray[Any],
+    atoms: np.ndarray,
     spins: NDArray[np.float64],
     coulomb: float,
     exchange: float,
@@ -59,16 +59,13 @@ def two_electron_gradient(
     negligible = cutoff * _SHRINKAGE**4
     shrunk = replace(basis, coefficients=basis.coefficients * _SHRINKAGE)
     evaluator = Evaluator(shrunk, negligible / heaviest, DERIVATIVE)
-    libcint = (
-        evaluator.library,
-        evaluator.scratch(tasks),
-        np.tile(evaluator.library.env, (tasks, 1)),
-    )
-    quartets = pairs.shells, pairs.cuts(pairs.threshold), shells, densities, cutoff, negligible
+    envs = np.tile(evaluator.library.env, (tasks, 1))
+    libcint = evaluator.library, evaluator.scratch(tasks), envs
+    tables = *libcint, pairs.shells, pairs.cuts(pairs.threshold), shells, densities
     for start in range(0, len(pairs), _PAIRS_A_STEP * tasks):
         stop = min(start + _PAIRS_A_STEP * tasks, len(pairs))
         by_pair = np.zeros((stop - start, *result.shape))
-        gradient.accumulate(tasks, *libcint, *quartets, np.array([start, stop]), by_pair)
+        gradient.accumulate(tasks, *tables, cutoff, negligible, np.array([start, stop]), by_pair)
         # One at a time, so that the sum does not depend on the number of threads.
         for part in by_pair:
             result += part

@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from sparsekit.kernels.indexing import offsets_of
 
 from ._arguments import (
     bounds_array,
@@ -14,7 +16,6 @@ from ._arguments import (
     count,
     density_stack,
     non_negative,
-    running_total,
     shell_starts,
 )
 from ._basis import Basis, is_molecule
@@ -33,10 +34,10 @@ _PAIRS_A_STEP: Final = 1 << 10
 def plan(
     source: Any,
     threshold: float = 1e-10,
-    density: Any = None,
+    density: ArrayLike | None = None,
     *,
     omega: float | None = None,
-    shell_sizes: Any = None,
+    shell_sizes: ArrayLike | None = None,
 ) -> "Plan":
     """Decide which shell quartets matter: (ij|kl) goes only if ``Q[i, j] * Q[k, l] <= threshold``.
 
@@ -106,9 +107,9 @@ class Plan:
     def __init__(
         self,
         bounds: NDArray[np.float64],
-        starts: NDArray[Any],
+        starts: np.ndarray,
         threshold: float,
-        density: Any,
+        density: ArrayLike | None,
         basis: Basis | None,
     ) -> None:
         self._bounds, self._threshold, self._basis = bounds, threshold, basis
@@ -179,14 +180,14 @@ class Plan:
             return chunks
         return filter(len, (chunk[self._survives(chunk)] for chunk in chunks))
 
-    def error_bound(self, dm: Any) -> float:
+    def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of every element of J and of K for `dm`, or for a stack.
 
         It covers the dropped quartets, and the rounding of those that a store keeps in float32.
         """
         return self._losses(dm).largest()
 
-    def energy_error_bound(self, dm: Any) -> float:
+    def energy_error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of ``tr(dm J) / 2 - tr(dm K) / 4``, in hartree.
 
         For two densities, alpha and beta, the bound is on their unrestricted energy.
@@ -227,7 +228,7 @@ class Plan:
         )
 
     def _candidates(self, chunk_size: int) -> Iterator[NDArray[np.int32]]:
-        shells, starts = self._pairs.shells, running_total(self._cuts)
+        shells, starts = self._pairs.shells, offsets_of(self._cuts)
         for first in range(0, starts[-1], chunk_size):
             numbers = np.arange(first, min(first + chunk_size, starts[-1]))
             bras = np.searchsorted(starts, numbers, side="right") - 1
@@ -242,7 +243,7 @@ class Plan:
         sizes: NDArray[np.float64] = self._bounds[a, b] * self._bounds[c, d] * weights
         return sizes > self._threshold
 
-    def _losses(self, dm: Any) -> Losses:
+    def _losses(self, dm: ArrayLike) -> Losses:
         starts = self._pairs.starts
         losses = Losses(self._bounds, starts, density_stack("dm", dm, starts[-1]))
         losses.add_rounding(self._pairs.threshold)

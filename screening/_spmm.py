@@ -5,16 +5,17 @@ from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sparsekit._core.dense import as_array, check_dense, eager, is_tracked, like, refuse_transforms
 from sparsekit._core.extras import is_tensor
 from sparsekit._core.operator import Operator
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.arrays import type_name
+from sparsekit.kernels.indexing import offsets_of, rows_of
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
-from ._arguments import bounds_array, count, non_negative, running_total
+from ._arguments import bounds_array, count, non_negative
 from ._kernels import spmm
 from ._staircase import Kept
 
@@ -27,8 +28,8 @@ _CHUNK: Final = 1 << 22
 @eager
 def screened_spmm(
     A: Any,
-    row_bounds: Any,
-    col_bounds: Any,
+    row_bounds: ArrayLike,
+    col_bounds: ArrayLike,
     B: Any,
     threshold: float,
     device: object = None,
@@ -105,7 +106,7 @@ def screened_spmm(
     return product[tiles.places]
 
 
-def _can_stay_in_place(A: Any, B: Any) -> bool:
+def _can_stay_in_place(A: object, B: Any) -> bool:
     """Whether the CPU's kernel can read the operands where they lie, and `A` needs no snapshot."""
     # Autograd notices an edit to a tensor before the backward pass, but not one to an array.
     return _is_readable(A) and _is_readable(B) and (is_tensor(A) or not is_tracked(B))
@@ -137,8 +138,8 @@ class _Tiles:
         self._rows = self._padded(rows).reshape(-1, size)
         self._cuts = np.pad(cuts, (0, self._rows.size - len(rows))).reshape(-1, size)
         lengths = -(-self._cuts[:, 0] // size)
-        self._indptr = running_total(lengths)
-        self._tile_rows = np.repeat(np.arange(len(lengths)), lengths)
+        self._indptr = offsets_of(lengths)
+        self._tile_rows = rows_of(self._indptr)
         self._indices = np.arange(self._indptr[-1]) - self._indptr[self._tile_rows]
 
     def operator(self, A: Any, device: object) -> Operator:
@@ -148,7 +149,7 @@ class _Tiles:
         values = self._from_tensor(A)
         return self._holding(np.zeros(values.shape, np.float32), device).with_values(values)
 
-    def _from_array(self, A: NDArray[Any]) -> NDArray[Any]:
+    def _from_array(self, A: np.ndarray) -> np.ndarray:
         """A row of tiles at a time, so that each row of `A` is read while it is in the cache."""
         size = self._size
         values = np.empty((self._indptr[-1], size, size), A.dtype.newbyteorder("="))
@@ -169,16 +170,16 @@ class _Tiles:
         values = A[self._rows[self._tile_rows, :, None], self.columns[places]]
         return values.masked_fill(sys.modules["torch"].from_numpy(dropped).to(A.device), 0)
 
-    def _holding(self, values: NDArray[Any], device: object) -> Operator:
+    def _holding(self, values: np.ndarray, device: object) -> Operator:
         shape = self._rows.size, len(self.columns)
         matrix = scipy.sparse.bsr_array((values, self._indices, self._indptr), shape=shape)
         return Operator(matrix, device, layout="bsr")
 
-    def _padded(self, order: NDArray[Any]) -> NDArray[Any]:
+    def _padded(self, order: np.ndarray) -> np.ndarray:
         return np.append(order, np.repeat(order[-1:], -len(order) % self._size))
 
 
-def _dense(name: str, value: Any) -> Any:
+def _dense(name: str, value: object) -> Any:
     if not is_tensor(value):
         return as_array(name, value)
     check_dense(name, value)
@@ -194,14 +195,14 @@ def _check_held(device: object, A: Any) -> None:
             raise TypeError(f"{backend.name} does not hold {dtype}; convert A and B to {held}")
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> Any:
     """Bounds only choose entries, so nothing is lost by leaving the device and the graph."""
     if not is_tensor(value):
         return value
     return value.detach().cpu() if value.is_complex() else value.detach().cpu().double()
 
 
-def _bounds(name: str, value: Any, length: int, axis: str) -> NDArray[np.float64]:
+def _bounds(name: str, value: object, length: int, axis: str) -> NDArray[np.float64]:
     bounds = bounds_array(name, _on_host(value))
     if bounds.shape != (length,):
         raise ValueError(
@@ -210,7 +211,7 @@ def _bounds(name: str, value: Any, length: int, axis: str) -> NDArray[np.float64
     return bounds
 
 
-def _check_dropped(A: Any, by_row: NDArray[Any], by_column: NDArray[Any], threshold: float) -> None:
+def _check_dropped(A: Any, by_row: np.ndarray, by_column: np.ndarray, threshold: float) -> None:
     # An entry that attains its bound may have been rounded up in A's own type.
     limit = threshold * (1 + (2**-7 if A.dtype.itemsize == 2 else 1e-6))
     if _is_readable(A):

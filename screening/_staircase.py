@@ -6,12 +6,13 @@ its first few. The pair × pair matrix of survivors is then a staircase, describ
 
 import math
 from functools import cached_property
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import running_total
+from sparsekit.kernels.indexing import offsets_of, rows_of
+
 from ._kernels.integrals import LANES, PairTable
 
 SINGLE_ROUNDING: Final = 2.0**-24
@@ -27,14 +28,14 @@ _LOWEST_PIVOT: Final = 1e-3
 class Pairs:
     """The shell pairs (i >= j) with a quartet above `threshold`, by falling bound."""
 
-    def __init__(self, bounds: NDArray[np.float64], starts: NDArray[Any], threshold: float) -> None:
+    def __init__(self, bounds: NDArray[np.float64], starts: np.ndarray, threshold: float) -> None:
         first, second = np.nonzero(np.tril(bounds * bounds.max() > threshold))
         order = np.argsort(-bounds[first, second], kind="stable")
         first, second, sizes = first[order], second[order], np.diff(starts)
         self.starts, self.threshold = starts, threshold
         self.shells = np.column_stack([first, second]).astype(np.int32)
         self.bounds: NDArray[np.float64] = bounds[first, second]
-        self.offsets = running_total(sizes[first] * sizes[second])
+        self.offsets = offsets_of(sizes[first] * sizes[second])
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -57,7 +58,7 @@ class Pairs:
 
         The rows that fill up the last panel name function 0, and hold only zeros.
         """
-        pair = np.repeat(np.arange(len(self)), np.diff(self.offsets))
+        pair = rows_of(self.offsets)
         first, second = self.shells[pair].T
         slow, fast = np.divmod(
             np.arange(len(pair)) - self.offsets[pair], np.diff(self.starts)[first]
@@ -73,18 +74,18 @@ class Pairs:
         lengths[: self.offsets[-1]] = np.repeat(self.offsets[cuts], np.diff(self.offsets))
         return lengths.reshape(-1, LANES)
 
-    def pack(self, densities: NDArray[Any]) -> NDArray[Any]:
+    def pack(self, densities: np.ndarray) -> np.ndarray:
         """(..., n, n) to (..., rows): what each product of two functions multiplies in J."""
         i, j = self.functions.T
         return np.ascontiguousarray(densities[..., i, j] + densities[..., j, i])
 
-    def unpack(self, sums: NDArray[Any]) -> NDArray[Any]:
+    def unpack(self, sums: np.ndarray) -> np.ndarray:
         """(..., rows) to (..., n, n): J from its sums for each product."""
         n, rows = self.starts[-1], self.offsets[-1]
         i, j = self.functions[:rows].T
         half = np.zeros((*sums.shape[:-1], n, n), sums.dtype)
         half[..., i, j] = sums[..., :rows]
-        whole: NDArray[Any] = half + half.mT
+        whole: np.ndarray = half + half.mT
         return whole
 
 
@@ -105,8 +106,8 @@ class Layout:
         first = np.where(stops > 0, pairs.row_lengths(skips), last[:, None]).min(1)
         middle = np.maximum(pairs.row_lengths(in_double * (self.counts > 0)).max(1), first)
         self.first_columns = first
-        self.double_starts = running_total(LANES * (middle - first))
-        self.single_starts = running_total(LANES * (last - middle))
+        self.double_starts = offsets_of(LANES * (middle - first))
+        self.single_starts = offsets_of(LANES * (last - middle))
         self.nbytes = int(8 * self.double_starts[-1] + 4 * self.single_starts[-1])
 
     def within(self, pairs: Pairs, budget: float) -> "Layout":

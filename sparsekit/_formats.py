@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
-from sparsekit.kernels.host import plain
+from sparsekit.kernels.arrays import DType, HostMatrix
+from sparsekit.kernels.host import matvec, plain
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
 from ._core.extras import is_tensor
@@ -23,7 +23,7 @@ class _Format:
 
     format: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     ndim: int
     T: Any
 
@@ -48,7 +48,7 @@ class _Format:
         self,
         device: object,
         *,
-        dtype: Any = None,
+        dtype: DType = None,
         layout: str = "auto",
         blocksize: int | tuple[int, int] | None = None,
     ) -> Operator:
@@ -89,10 +89,9 @@ class _Format:
 
     def __matmul__(self, other: Any) -> Any:
         # SciPy's way to the kernel takes as long as a product with a thousand entries.
-        if type(other) is np.ndarray and other.dtype is self.dtype and other.dtype in KERNEL_DTYPES:
-            shape = self.shape
-            if len(shape) == 2 and other.shape == shape[1:]:
-                return host_product(self, other)
+        fits = type(other) is np.ndarray and other.ndim < 3 and other.shape[:1] == self.shape[1:]
+        if fits and other.ndim and other.dtype is self.dtype and other.dtype in KERNEL_DTYPES:
+            return host_product(self, other)
         if is_tensor(other):
             return product(self, "x", other, 1, 0, None)
         return super().__matmul__(other)  # type: ignore[misc]
@@ -104,13 +103,13 @@ class _Format:
 
     # SciPy sends every product with a dense operand through these two.
 
-    def _matmul_vector(self, other: NDArray[Any]) -> Any:
+    def _matmul_vector(self, other: np.ndarray) -> Any:
         if self.ndim == 2 and other.dtype.kind in "biufc":
             return host_product(self, self._promoted(other))
         check_structure(self)
         return super()._matmul_vector(other)  # type: ignore[misc]
 
-    def _matmul_multivector(self, other: NDArray[Any]) -> Any:
+    def _matmul_multivector(self, other: np.ndarray) -> Any:
         if self.ndim == other.ndim == 2 and other.dtype.kind in "biufc":
             return host_product(self, self._promoted(other))
         check_structure(self)
@@ -125,7 +124,7 @@ class _Format:
             check_structure(factor)
         return super()._matmul_sparse(other)  # type: ignore[misc]
 
-    def _promoted(self, dense: NDArray[Any]) -> NDArray[Any]:
+    def _promoted(self, dense: np.ndarray) -> np.ndarray:
         return np.asarray(dense, product_dtype(self.dtype, dense.dtype))
 
     # SciPy builds its results through these four, which keeps them in the family.
@@ -159,6 +158,10 @@ class CSRMatrix(_Format, scipy.sparse.csr_array):  # type: ignore[misc]
     >>> A @ [1.0, 1.0, 1.0]
     array([1., 2.])
     """
+
+    def __matmul__(self, other: Any) -> Any:
+        product = matvec(self, other) if type(other) is np.ndarray else None
+        return super().__matmul__(other) if product is None else product
 
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
         """Return the transpose: a `CSCMatrix` on the same arrays, unless `copy`."""
@@ -212,7 +215,7 @@ class BSRMatrix(_Format, scipy.sparse.bsr_array):  # type: ignore[misc]
         return super().transpose(axes, copy)
 
 
-def _reinterpreted(matrix: Any, other: type[_Format], copy: bool) -> Any:
+def _reinterpreted(matrix: HostMatrix, other: type[_Format], copy: bool) -> Any:
     arrays = matrix.data, matrix.indices, matrix.indptr
     return other._unchecked(arrays, shape=matrix.shape[::-1], copy=copy)
 

@@ -28,9 +28,10 @@ if not HAS_GPU:
 if find_spec("triton"):
     DEVICES["cuda"] = DEVICES["cpu"] if HAS_GPU else [np.complex128]
     if not HAS_GPU:
-        from tests.quick_interpreter import patch_language_once
+        from tests.quick_interpreter import patch_language_once, use_large_tiles
 
         patch_language_once()
+        use_large_tiles()
 
 
 def several(kind, count):

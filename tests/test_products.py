@@ -236,3 +236,15 @@ def test_collection_matrices(data_dir, rng):
                 x, y = (draw(rng, (n, *columns)) for n in S.shape[::-1])
                 assert_product(A @ x, S, x)
                 assert_product(A.T @ y, S.T, y)
+
+
+@pytest.mark.parametrize("name", ["data", "indices", "indptr", "x"])
+def test_a_vector_product_takes_strided_and_unaligned_arrays(name, rng):
+    S = sp.random_array((30, 20), density=0.3, format="csr", rng=rng)
+    A, x = sk.from_scipy(S, copy=True), rng.random(20)
+    array = x if name == "x" else getattr(A, name)
+    unaligned = np.ndarray(array.shape, array.dtype, b"\0" + array.tobytes(), 1)
+    for awkward in array.repeat(2)[::2], unaligned, array.astype(array.dtype.newbyteorder()):
+        if name != "x":
+            setattr(A, name, awkward)
+        assert np.allclose(A @ (awkward if name == "x" else x), S.toarray() @ x, rtol=1e-14)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import get_backend
 from ..arrays import HostMatrix
@@ -28,9 +27,9 @@ def open_backend(kind: str, index: int) -> "CpuBackend":
 class CpuBackend(
     CpuSteps,
     CpuBlocks,
-    AttentionBackend[NDArray[Any], NDArray[Any]],
-    RankBackend[NDArray[Any], NDArray[Any]],
-    ShardBackend[NDArray[Any], NDArray[Any]],
+    AttentionBackend[np.ndarray, np.ndarray],
+    RankBackend[np.ndarray, np.ndarray],
+    ShardBackend[np.ndarray, np.ndarray],
 ):
     """Numba kernels on the thread pool. Every call has finished when it returns."""
 
@@ -46,18 +45,15 @@ class CpuBackend(
         cores = get_num_threads() ** 0.7
         return Speeds(20e9 * cores, 5e-6, 6e6 * cores, 0.01)
 
-    def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return dtype
-
     def pack(
-        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
-    ) -> Packed[NDArray[Any], NDArray[Any]]:
+        self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
+    ) -> Packed[np.ndarray, np.ndarray]:
         return pack(matrix, matrix.dtype if dtype is None else dtype, layout)
 
-    def pattern(self, packed: Packed[NDArray[Any], NDArray[Any]]) -> Pattern[NDArray[Any]]:
+    def pattern(self, packed: Packed[np.ndarray, np.ndarray]) -> Pattern[np.ndarray]:
         return HostPattern(packed.unpack())
 
-    def pattern_of(self, matrix: HostMatrix) -> Pattern[NDArray[Any]]:
+    def pattern_of(self, matrix: HostMatrix) -> Pattern[np.ndarray]:
         return HostPattern(matrix)
 
     def attention(self, mask: TiledMask) -> Attention:
@@ -65,8 +61,8 @@ class CpuBackend(
 
         return CpuAttention(mask)
 
-    def to_device(self, array: Any) -> NDArray[Any]:
+    def to_device(self, array: Any) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
-    def to_host(self, array: NDArray[Any]) -> NDArray[Any]:
-        return np.atleast_1d(array)
+    def to_host(self, array: np.ndarray) -> np.ndarray:
+        return array if array.ndim else np.atleast_1d(array)

@@ -1,12 +1,12 @@
 """Choosing the layout in which a matrix moves the fewest bytes, and copying it into that."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import host
 from ..arrays import HostMatrix, with_data
+from ..indexing import index_dtype
 from ..interface import Packed
 from ..runtime.copying import flat_copy
 from ..runtime.operands import KERNEL_DTYPES, for_kernels
@@ -19,20 +19,17 @@ from .csr.layout import slice_rows
 _WORTH_INSPECTING: Final = 2_000
 
 
-def pack(
-    matrix: HostMatrix, dtype: np.dtype[Any], layout: str
-) -> Packed[NDArray[Any], NDArray[Any]]:
+def pack(matrix: HostMatrix, dtype: np.dtype, layout: str) -> Packed[np.ndarray, np.ndarray]:
     """A copy of a valid CSR or BSR matrix with values of type `dtype`."""
     if dtype != matrix.dtype:
         _check_holds(dtype, matrix.data)
     if dtype not in KERNEL_DTYPES:
         return Unpacked(with_data(matrix, matrix.data.astype(dtype), copy=True))
     stored = matrix.indptr[-1]
-    narrow = max(stored, *matrix.shape) < 1 << 31
-    index_dtype = np.dtype(np.int32 if narrow else np.int64)
+    narrowest = index_dtype(stored, *matrix.shape)
     data = for_kernels(matrix.data[:stored], dtype)
-    indices = for_kernels(matrix.indices[:stored], index_dtype)
-    indptr = for_kernels(matrix.indptr, index_dtype)
+    indices = for_kernels(matrix.indices[:stored], narrowest)
+    indptr = for_kernels(matrix.indptr, narrowest)
     if matrix.format == "bsr":
         return Bsr(matrix.shape, matrix.blocksize, flat_copy(data), indices.copy(), indptr.copy())
     if layout == "auto" and stored >= _WORTH_INSPECTING:
@@ -44,7 +41,7 @@ def pack(
     return Csr(matrix.shape, flat_copy(data), flat_copy(indices), indptr.copy())
 
 
-def _check_holds(dtype: np.dtype[Any], values: NDArray[Any]) -> None:
+def _check_holds(dtype: np.dtype, values: np.ndarray) -> None:
     """Refuse a type that the CPU cannot multiply in, or that would wrap or overflow a value."""
     if dtype.kind not in "biufc" or dtype.char == "e" or not dtype.isnative:
         raise TypeError(
@@ -64,7 +61,7 @@ def _check_holds(dtype: np.dtype[Any], values: NDArray[Any]) -> None:
         )
 
 
-class Unpacked(Packed[NDArray[Any], NDArray[Any]]):
+class Unpacked(Packed[np.ndarray, np.ndarray]):
     """Integers, booleans or extended precision, which no layout holds, kept as SciPy has them."""
 
     def __init__(self, matrix: HostMatrix) -> None:
@@ -77,19 +74,19 @@ class Unpacked(Packed[NDArray[Any], NDArray[Any]]):
 
     def multiply(
         self,
-        dense: NDArray[Any],
-        out: NDArray[Any] | None = None,
+        dense: np.ndarray,
+        out: np.ndarray | None = None,
         alpha: complex = 1,
         beta: complex = 0,
-    ) -> NDArray[Any]:
+    ) -> np.ndarray:
         return host.multiply(self._matrix, dense, out, alpha, beta)
 
     def apply(
-        self, x: NDArray[Any], out: NDArray[Any], against: NDArray[Any] | None = None
-    ) -> NDArray[Any] | None:
+        self, x: np.ndarray, out: np.ndarray, against: np.ndarray | None = None
+    ) -> np.ndarray | None:
         raise TypeError(f"solvers iterate in floating point, not in {self.dtype}")
 
-    def with_values(self, values: NDArray[Any]) -> "Unpacked":
+    def with_values(self, values: np.ndarray) -> "Unpacked":
         data = np.array(values).reshape(self._matrix.data.shape)
         return Unpacked(with_data(self._matrix, data))
 

@@ -7,12 +7,11 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from .. import get_backend
-from ..arrays import HostMatrix, is_bfloat16
+from ..arrays import Array, HostMatrix, is_bfloat16
 from ..interface import Packed, Speeds
 from ..masks import TiledMask
 from ..optional import (
@@ -92,11 +91,8 @@ class CudaBackend(
 
         return result, seconds
 
-    def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return dtype
-
     def pack(
-        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+        self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
     ) -> Packed[Tensor, Tensor]:
         return pack(self._device, matrix, dtype)
 
@@ -107,7 +103,7 @@ class CudaBackend(
     def attention(self, mask: TiledMask) -> Attention:
         return CudaAttention(mask, self._device)
 
-    def to_device(self, array: Any) -> Tensor:
+    def to_device(self, array: Array) -> Tensor:
         if isinstance(array, np.ndarray):
             self._state.transfers += 1
             return upload(array, self._device)
@@ -121,20 +117,20 @@ class CudaBackend(
             tensor = tensor.to(self._device)
         return resolved(tensor)
 
-    def receive(self, array: Any) -> Tensor:
+    def receive(self, array: Array) -> Tensor:
         if isinstance(array, Tensor) and array.is_cuda and array.device != self._device:
             self._state.transfers += 1  # One device's graph cannot replay another's work.
             array = array.to(self._device)
         return self.to_device(array)
 
-    def to_host(self, array: Tensor) -> NDArray[Any]:
+    def to_host(self, array: Tensor) -> np.ndarray:
         self._state.transfers += 1
         return download(resolved(array))
 
-    def is_native(self, array: Any) -> bool:
+    def is_native(self, array: object) -> bool:
         return isinstance(array, Tensor) or _is_cupy(array) or is_bfloat16(array)
 
-    def like(self, given: Any, array: Tensor) -> Any:
+    def like(self, given: object, array: Tensor) -> Any:
         if isinstance(given, Tensor):
             return array if given.device == self._device else array.to(given.device)
         return sys.modules["cupy"].from_dlpack(array) if _is_cupy(given) else self.to_host(array)

@@ -5,7 +5,6 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arrays import HostMatrix, csr_array
@@ -33,7 +32,7 @@ class CudaMatrix(Packed[Tensor, Tensor]):
         self,
         pattern: CudaPattern,
         given: Tensor,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         structure: HostMatrix | None = None,
     ) -> None:
         self.shape, self.dtype, self.layout = pattern.shape, dtype, pattern.layout
@@ -90,10 +89,10 @@ class CudaMatrix(Packed[Tensor, Tensor]):
         shares = self.pattern.apply(self._values, x, out, against)
         return None if shares is None else shares.sum(0)
 
-    def fuse_cg(
-        self, x: Tensor, r: Tensor, diagonal: Tensor | None, goal: float
+    def fuse(
+        self, method: str, x: Tensor, r: Tensor, diagonal: Tensor | None, goal: float
     ) -> FusedSteps | None:
-        if len(x) > 1:
+        if method != "cg" or len(x) > 1:
             return None
         slices = self.pattern.short_slices()
         if slices and len(slices[0]) - 1 <= most_resident_slices(x.device):
@@ -105,10 +104,10 @@ class CudaMatrix(Packed[Tensor, Tensor]):
             return None
         return FusedArnoldi(partial(self.pattern.apply, self._values), basis, diagonal)
 
-    def with_values(self, values: NDArray[Any]) -> "CudaMatrix":
+    def with_values(self, values: np.ndarray) -> "CudaMatrix":
         return self.refilled(upload(values, self.pattern.device), self.dtype)
 
-    def refilled(self, given: Tensor, dtype: np.dtype[Any]) -> "CudaMatrix":
+    def refilled(self, given: Tensor, dtype: np.dtype) -> "CudaMatrix":
         """The same pattern, with values as the constructor takes them."""
         return CudaMatrix(self.pattern, given, dtype, self._structure)
 

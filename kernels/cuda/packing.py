@@ -1,6 +1,6 @@
 """Brings a matrix to a GPU, checks it there, and chooses the layout in which that holds it."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import scipy.sparse
@@ -21,13 +21,13 @@ from .transfer import download, upload
 _SHORTEST_SIDE: Final = 8
 
 
-def pack(device: torch.device, matrix: HostMatrix, dtype: np.dtype[Any] | None) -> CudaMatrix:
+def pack(device: torch.device, matrix: HostMatrix, dtype: np.dtype | None) -> CudaMatrix:
     """`Backend.pack`."""
     return admit(device, StoredMatrix.of(matrix), matrix.dtype if dtype is None else dtype)[0]
 
 
 def admit(
-    device: torch.device, matrix: StoredMatrix, dtype: np.dtype[Any]
+    device: torch.device, matrix: StoredMatrix, dtype: np.dtype
 ) -> tuple[CudaMatrix, Tensor | None]:
     """`ResidentAlgebra.admit`."""
     if dtype.name not in DTYPES:
@@ -59,7 +59,7 @@ def admit(
 
 
 def _of_blocks(
-    data: Tensor, indices: Tensor, indptr: Tensor, shape: tuple[int, int], dtype: np.dtype[Any]
+    data: Tensor, indices: Tensor, indptr: Tensor, shape: tuple[int, int], dtype: np.dtype
 ) -> CudaMatrix:
     # The values live on the device alone; the host keeps their shape.
     blank = np.broadcast_to(np.zeros((), bool), data.shape)

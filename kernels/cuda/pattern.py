@@ -7,7 +7,6 @@ from typing import Any, Final, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..optional import Pattern
@@ -97,7 +96,7 @@ class CudaPattern(Pattern[Tensor]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}}
 
-    def upload(self, indices: NDArray[Any]) -> Tensor:
+    def upload(self, indices: np.ndarray) -> Tensor:
         """A table of indices on the device, in 32 bits if they fit."""
         dtype = np.int32 if indices.max(initial=0) < 1 << 31 else np.int64
         return torch.from_numpy(np.array(indices, dtype, order="C")).to(self.device)

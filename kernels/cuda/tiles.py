@@ -69,8 +69,6 @@ _WIDE_SAMPLES = {
 
 def lane_tile(k: int, itemsize: int, split: int, is_skewed: bool) -> LaneTile:
     """For a product with `k` columns, where `split` threads should share a lane."""
-    if INTERPRETED:  # Its time goes by operations, whatever their size.
-        return LaneTile(HEIGHT, power_of_two(k, 1, 64), 2, 4 * split)
     if k == 1:
         split = max(split, 2) if is_skewed else split
         return LaneTile(HEIGHT // split, 1, 8, split)
@@ -83,7 +81,7 @@ def lane_tile(k: int, itemsize: int, split: int, is_skewed: bool) -> LaneTile:
 
 def folding_tile(k: int) -> LaneTile:
     """For adding up the pieces of cut rows. The longest row sets the time, so it is tall."""
-    panel = power_of_two(k, 1, 64 if INTERPRETED else 8)
+    panel = power_of_two(k, 1, 8)
     return LaneTile(256, 1, 1, warps=1) if k == 1 else LaneTile(512 // panel, panel, 1, warps=2)
 
 
@@ -93,8 +91,6 @@ def sampling_lane_tile(k: int, itemsize: int) -> LaneTile:
     # Summing across threads takes twice the shuffles in double precision, so fewer share a row.
     row_bytes, tile_bytes = (128, 512) if itemsize >= 8 else (256, 1024)
     panel = power_of_two(k, 1, row_bytes // itemsize)
-    if INTERPRETED:
-        return LaneTile(HEIGHT, panel, 32)
     return LaneTile(min(tile_bytes // (panel * itemsize), 32), panel, 4, warps=1)
 
 
@@ -128,8 +124,6 @@ def most_vectors(itemsize: int) -> int:
 
 def strip_tile(height: int, length: int, itemsize: int, is_transposed: bool) -> BlockTile:
     """For blocks times a vector, where the rows have about `length` entries."""
-    if INTERPRETED:
-        return BlockTile(power_of_two(height, 8, 128), 64, 1)
     is_long = length >= 2048
     if is_transposed:  # Then it is the rows that adjoin in memory.
         rows = power_of_two(height, 8, 16 if is_long else 32)
@@ -154,9 +148,7 @@ def attention_tiles(
     # With one stage, keys and values share a buffer, which ptxas 12.8 gets wrong if they differ.
     is_fragile = (block, itemsize, width) == (128, 2, 128) and narrower < width
     width = max(width, 64)
-    if INTERPRETED:
-        chosen: list[tuple[int, ...]] = [(128, 128)] * 3
-    elif is_hopper and (block, itemsize, width) in _HOPPER_ATTENTION and not is_fragile:
+    if is_hopper and (block, itemsize, width) in _HOPPER_ATTENTION and not is_fragile:
         chosen = _HOPPER_ATTENTION[block, itemsize, width]
     elif itemsize > 2:
         chosen = [_SMALL_FLOAT32[width]] * 3
@@ -195,8 +187,6 @@ _HOPPER_ATTENTION: dict[tuple[int, int, int], list[tuple[int, ...]]] = {
 
 def chunk(n: int) -> int:
     """How many elements of a vector of length `n` one program takes."""
-    if INTERPRETED:
-        return power_of_two(n, 1, 1 << 15)
     return 1024 if n > 1 << 18 else 256
 
 
@@ -207,8 +197,6 @@ def accumulation_tile(n: int) -> tuple[int, int]:
 
 def projection_tile(size: int, count: int, itemsize: int) -> tuple[int, int, int]:
     """The chunk, the warps and the share of the `count` basis vectors that one program takes."""
-    if INTERPRETED:
-        return 1 << 15, 1, 3
     # Short vectors have too few chunks to fill the GPU, unless the basis is shared out as well.
     if size <= 1 << 18:
         return min(8192 // itemsize, 1024), 2, 2

@@ -10,7 +10,6 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arrays import dtype_of
@@ -21,7 +20,7 @@ _CHUNK_BYTES: Final = 8 << 20
 _FEWEST_BYTES: Final = 2 << 20
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """A contiguous copy of a host array, complete on return."""
     source: Tensor = to_torch(array.astype(array.dtype.newbyteorder("="), copy=False))
     if INTERPRETED or source.nbytes < _FEWEST_BYTES:
@@ -35,7 +34,7 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return target
 
 
-def download(tensor: Tensor) -> NDArray[Any]:
+def download(tensor: Tensor) -> np.ndarray:
     """A copy of a tensor that has no lazy conjugation or negation, as a NumPy array."""
     if not tensor.is_cuda or tensor.nbytes < _FEWEST_BYTES:
         return to_numpy(tensor.to("cpu", copy=True))

@@ -1,13 +1,13 @@
 """Copying or clearing a large array on all the threads, each of which faults in its own pages."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numba import types
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from .pool import parallel
-from .team import fork
+from .team import Work, fork
 
 _PART_BYTES: Final = 2 << 20  # A huge page.
 _FEWEST_PARTS: Final = 4
@@ -16,7 +16,7 @@ _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, ty
 _memset = types.ExternalFunction("memset", types.intp(types.intp, types.intc, types.intp))
 
 
-def flat_copy(array: NDArray[Any]) -> NDArray[Any]:
+def flat_copy(array: np.ndarray) -> np.ndarray:
     """`array.flatten()`."""
     parts = -(-array.nbytes // _PART_BYTES)
     if parts < _FEWEST_PARTS or not array.flags.c_contiguous:
@@ -26,7 +26,7 @@ def flat_copy(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-def cleared(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def cleared(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """`np.zeros`, which clears any memory that it reuses on one thread."""
     array = np.empty(shape, dtype)
     if (parts := -(-array.nbytes // _PART_BYTES)) < 2:
@@ -37,7 +37,7 @@ def cleared(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 @parallel
-def _copy(work: Any, target: int, source: int, size: int) -> None:
+def _copy(work: Work, target: int, source: int, size: int) -> None:
     """With no `source`, zeros."""
     task, _ = fork(work)
     start = task * _PART_BYTES

@@ -4,9 +4,9 @@ A `Vector` is an LLVM vector of any length, which LLVM maps to the registers tha
 Complex lanes are interleaved real and imaginary parts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from inspect import signature
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import RequireLiteralValue, types
@@ -20,7 +20,7 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 class Vector(types.Type):  # type: ignore[misc]
     """`lanes` numbers of type `dtype`, which are `size` numbers of type `real`."""
 
-    def __init__(self, dtype: Any, lanes: int) -> None:
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         self.is_complex = isinstance(dtype, types.Complex)
         self.real = dtype.underlying_float if self.is_complex else dtype
@@ -36,44 +36,49 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, vector.llvm)
 
 
-class Emitter:
-    """LLVM instructions on vectors. A typed value is a pair `(Numba type, LLVM value)`."""
+Kind: TypeAlias = types.Type
+Typed: TypeAlias = tuple[Kind, ir.Value]
+"""An argument of an `operation`: its type for Numba, and its value for LLVM."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
+
+class Emitter:
+    """LLVM instructions on vectors."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
         self.context, self.builder = context, builder
 
-    def call(self, name: str, returns: Any, *arguments: Any) -> Any:
+    def call(self, name: str, returns: ir.Type, *arguments: ir.Value) -> Any:
         prototype = ir.FunctionType(returns, [argument.type for argument in arguments])
         module = self.builder.module
         function = module.globals.get(name) or ir.Function(module, prototype, name)
         return self.builder.call(function, arguments)
 
-    def members(self, aggregate: Any) -> list[Any]:
+    def members(self, aggregate: ir.Value) -> list[Any]:
         """Those of a tuple, or the parts of a complex number."""
         return [self.builder.extract_value(aggregate, i) for i in range(len(aggregate.type))]
 
-    def struct(self, members: Any) -> Any:
+    def struct(self, members: Sequence[ir.Value]) -> Any:
         whole = ir.LiteralStructType([member.type for member in members])(ir.Undefined)
         for position, member in enumerate(members):
             whole = self.builder.insert_value(whole, member, position)
         return whole
 
-    def variable(self, value: Any) -> Any:
+    def variable(self, value: ir.Value) -> Any:
         """A place that holds `value`. Only in the entry block can LLVM turn it into registers."""
         with self.builder.goto_entry_block():
             place = self.builder.alloca(value.type)
         self.builder.store(value, place)
         return place
 
-    def pick(self, first: Any, order: Any, second: Any = None) -> Any:
+    def pick(self, first: ir.Value, order: Iterable[int], second: ir.Value | None = None) -> Any:
         order = list(order)
         positions = ir.VectorType(I32, len(order))(order)
         return self.builder.shuffle_vector(first, second or first, positions)
 
-    def index(self, value: Any) -> Any:
+    def index(self, value: Typed) -> Any:
         return self.context.cast(self.builder, value[1], value[0], types.int64)
 
-    def address(self, pointer: Any, at: Any) -> Any:
+    def address(self, pointer: Typed, at: Typed) -> Any:
         return self.builder.gep(pointer[1], [self.index(at)], inbounds=True)
 
     def from_scalars(self, scalars: list[Any], kind: Vector) -> Any:
@@ -84,7 +89,7 @@ class Emitter:
             vector = self.builder.insert_element(vector, scalar, I32(position))
         return vector
 
-    def fit(self, value: Any, kind: Vector) -> Any:
+    def fit(self, value: Typed, kind: Vector) -> Any:
         """Broadcast, widen or round a typed value to `kind`."""
         source, vector = value
         if not isinstance(source, Vector):
@@ -100,7 +105,7 @@ class Emitter:
             vector = self.pick(vector, order, vector.type(None))
         return vector
 
-    def fma(self, a: Any, b: Any, c: Any, kind: Vector) -> Any:
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value, kind: Vector) -> Any:
         name = f"llvm.fmuladd.v{kind.size}f{kind.real.bitwidth}"
         if not kind.is_complex:
             return self.call(name, kind.llvm, a, b, c)
@@ -110,20 +115,22 @@ class Emitter:
         c = self.call(name, kind.llvm, self.pick(a, [i & ~1 for i in lanes]), b, c)
         return self.call(name, kind.llvm, self.pick(a, [i | 1 for i in lanes]), turned, c)
 
-    def neg(self, vector: Any) -> Any:
+    def neg(self, vector: ir.Value) -> Any:
         return self.builder.fneg(vector)
 
-    def below(self, bounds: Any, limit: Any, kind: Vector) -> Any:
+    def below(self, bounds: ir.Value, limit: ir.Value, kind: Vector) -> Any:
         """A mask of the parts of the lanes where `bounds < limit`."""
         mask = self.builder.icmp_signed("<", bounds, limit)
         return self.pick(mask, [i // 2 for i in range(kind.size)]) if kind.is_complex else mask
 
-    def repeat(self, number: Any, lanes: int) -> Any:
+    def repeat(self, number: ir.Value, lanes: int) -> Any:
         narrow = self.builder.trunc(number, I32)
         one = self.builder.insert_element(ir.VectorType(I32, 1)(None), narrow, I32(0))
         return self.pick(one, [0] * lanes)
 
-    def access(self, address: Any, kind: Vector, count: Any, stored: Any = None) -> Any:
+    def access(
+        self, address: ir.Value, kind: Vector, count: ir.Value, stored: ir.Value | None = None
+    ) -> Any:
         """Load a vector, or store `stored`, touching only the first `count` lanes."""
         builder, align = self.builder, kind.real.bitwidth // 8
         address = builder.bitcast(address, kind.llvm.as_pointer())
@@ -156,11 +163,13 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        def generate(
+            context: Any, builder: ir.IRBuilder, call: Any, values: Sequence[ir.Value]
+        ) -> Any:
             typed = zip(call.args, values, strict=True)
             return emit(Emitter(context, builder), call.return_type, *typed)
 
-        def resolve(typing: Any, *kinds: Any) -> Any:
+        def resolve(typing: object, *kinds: types.Type) -> Any:
             return returns(*kinds)(*kinds), generate
 
         parameters = list(signature(emit).parameters.values())[1:]
@@ -171,7 +180,7 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     return decorate
 
 
-def constant(kind: Any) -> int:
+def constant(kind: types.Type) -> int:
     """The value of an integer argument that must be known when compiling."""
     if not isinstance(kind, types.IntegerLiteral):
         raise RequireLiteralValue(f"expected a constant integer, not {kind}")

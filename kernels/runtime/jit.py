@@ -15,9 +15,10 @@ from contextlib import suppress
 from functools import cache, partial
 from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numba.extending
+import numpy as np
 
 from .numba_internals import cache_with, options, user_cache_dir
 
@@ -25,7 +26,23 @@ _njit = partial(numba.njit, nogil=True, error_model="numpy")
 _IMPORT = re.compile(r"^(?:from (\S+) )?import (\([^)]*|.*)", re.MULTILINE)
 
 
-def compiled(function: Callable[..., Any], *, c_callable: bool = False) -> Any:
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+Buffer: TypeAlias = np.ndarray
+"""An array as kernels take it: C-ordered and aligned."""
+
+Arrays: TypeAlias = tuple[Buffer, ...]
+"""Several in one argument, such as a matrix's `(data, indices, indptr)`."""
+
+
+class Pointer(Protocol):
+    """The elements of an array from some place on, as `simd.raw` and `simd.shift` give them."""
+
+    def __getitem__(self, at: SupportsIndex, /) -> Any: ...
+    def __setitem__(self, at: SupportsIndex, value: object, /) -> None: ...
+
+
+def compiled(function: _Kernel, *, c_callable: bool = False) -> _Kernel:
     """Compile on first use for calls from Python, which release the GIL, and cache the result.
 
     A factory may close over integers to specialise a kernel; each variant is cached by itself.
@@ -44,7 +61,7 @@ def intrinsic(definition: Callable[..., Any]) -> Any:
     return numba.extending.intrinsic(prefer_literal=True)(definition)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: _Kernel) -> _Kernel:
     """A helper that only kernels call."""
     return _njit(forceinline=True, **options(from_python=False, from_c=False))(function)
 

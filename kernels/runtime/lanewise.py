@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .emit import Emitter, Vector, operation
+from .emit import Emitter, Kind, Typed, Vector, operation
 
 
 @operation(lambda bits, vector, other: vector)
-def select(e: Emitter, kind: Vector, bits: Any, vector: Any, other: Any) -> Any:
+def select(e: Emitter, kind: Vector, bits: Typed, vector: Typed, other: Typed) -> Any:
     """Lane `i` of `vector` if bit `i` is set, and else the number `other`."""
     flags = e.builder.trunc(e.index(bits), ir.IntType(kind.lanes))
     chosen = e.builder.bitcast(flags, ir.VectorType(ir.IntType(1), kind.lanes))
@@ -18,32 +18,32 @@ def select(e: Emitter, kind: Vector, bits: Any, vector: Any, other: Any) -> Any:
 
 
 @operation(lambda a, b: b)
-def maximum(e: Emitter, kind: Vector, a: Any, b: Any) -> Any:
+def maximum(e: Emitter, kind: Vector, a: Typed, b: Typed) -> Any:
     """The greater in each lane, or `b` if either is NaN."""
     return e.builder.select(e.builder.fcmp_ordered(">", a[1], b[1]), a[1], b[1])
 
 
 @operation(lambda vector: vector.dtype)
-def largest_lane(e: Emitter, kind: Any, vector: Any) -> Any:
+def largest_lane(e: Emitter, kind: Kind, vector: Typed) -> Any:
     """The greatest of the lanes."""
     name = f"llvm.vector.reduce.fmax.v{vector[0].size}f{kind.bitwidth}"
     return e.call(name, vector[0].llvm.element, vector[1])
 
 
 @operation(lambda number, like: like)
-def broadcast(e: Emitter, kind: Vector, number: Any, like: Any) -> Any:
+def broadcast(e: Emitter, kind: Vector, number: Typed, like: Typed) -> Any:
     """`number` in every lane."""
     return e.fit(number, kind)
 
 
 @operation(lambda like: like)
-def lowest_finite(e: Emitter, kind: Vector, like: Any) -> Any:
+def lowest_finite(e: Emitter, kind: Vector, like: Typed) -> Any:
     """The most negative finite number, in every lane."""
     return kind.llvm(float(np.finfo(kind.real.name).min))
 
 
 @operation(lambda x: x)
-def exp(e: Emitter, kind: Vector, x: Any) -> Any:
+def exp(e: Emitter, kind: Vector, x: Typed) -> Any:
     """`exp(x)` for `x <= 0`, within two roundings. It is 0 where it would be subnormal.
 
     With `x = n ln 2 + r`, Taylor's series gives `exp(r)`, and `2ⁿ` is built from its bits.

@@ -98,7 +98,9 @@ def c_address(dispatcher: Any, signature: tuple[Any, ...]) -> int:
     return int(code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name))
 
 
-def call_for_task(builder: Any, kernel: Any, arguments: list[Any], task: Any) -> Any:
+def call_for_task(
+    builder: ir.IRBuilder, kernel: ir.Function, arguments: list[Any], task: ir.Value
+) -> Any:
     """Call `kernel` on the LLVM `arguments` of an earlier call, and return whether it raised.
 
     Those are places for the result and for an exception, then the members of `work`, then the rest.
@@ -109,7 +111,7 @@ def call_for_task(builder: Any, kernel: Any, arguments: list[Any], task: Any) ->
     return builder.icmp_signed(">", status, ir.Constant(status.type, 0))
 
 
-def leave_kernel(context: Any, builder: Any, failed: Any) -> None:
+def leave_kernel(context: Any, builder: ir.IRBuilder, failed: ir.Value) -> None:
     """Return from the kernel that is being built, or raise `IndexError` if `failed`."""
     with builder.if_then(failed, likely=False):
         context.call_conv.return_user_exc(builder, IndexError)

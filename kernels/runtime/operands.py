@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from .jit import Buffer
 from .pool import parallel, task_count
 from .simd import lanes_in, load, raw, store, zeros
-from .team import fork
+from .team import Work, fork
 
 KERNEL_DTYPES = frozenset(map(np.dtype, "fdFD"))
 
 
-def for_kernels(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+def for_kernels(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """`array` as kernels need it, C-ordered and aligned, copied only if it is not."""
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.aligned else array.copy()
 
 
-def split_panels(dense: NDArray[Any], rows: NDArray[np.int64], width: int) -> NDArray[Any]:
+def split_panels(dense: np.ndarray, rows: NDArray[np.int64], width: int) -> np.ndarray:
     """`panels[p, i] = dense[rows[i], p * width : (p + 1) * width]`, filled up with zeros.
 
     For kernels that read each row many times. `dense` is C-ordered, and `width` is a whole number
@@ -32,15 +32,15 @@ def split_panels(dense: NDArray[Any], rows: NDArray[np.int64], width: int) -> ND
 
 
 def cache_aligned(
-    shape: tuple[int, ...], dtype: Any, allocate: Callable[..., NDArray[Any]] = np.zeros
-) -> NDArray[Any]:
+    shape: tuple[int, ...], dtype: DTypeLike, allocate: Callable[..., np.ndarray] = np.zeros
+) -> np.ndarray:
     """An array that starts on a cache line, so that no vector straddles two."""
     room = allocate(prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
 
 
 @parallel
-def _split(work: Any, dense: Any, rows: Any, panels: Any) -> None:
+def _split(work: Work, dense: Buffer, rows: Buffer, panels: Buffer) -> None:
     """Sixteen rows at a time, which stay in the cache while each panel takes its part."""
     task, tasks = fork(work)
     k, (count, n, width) = dense.shape[1], panels.shape

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any, Concatenate, Final, ParamSpec
 
 import numpy as np
 import threadpoolctl
@@ -29,6 +29,7 @@ TASK_SIZE: Final = 1 << 14
 _FEWEST_TASKS: Final = 4
 _MOST_TASKS: Final = 256
 _ALONE: Final = (0, 0, 1)
+_Rest = ParamSpec("_Rest")
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -95,14 +96,16 @@ def task_count(work: int) -> int:
     return 1 if tasks < _FEWEST_TASKS else min(tasks, _MOST_TASKS)
 
 
-def parallel(function: Callable[..., None]) -> Callable[..., None]:
+def parallel(
+    function: Callable[Concatenate[team.Work, _Rest], None],
+) -> Callable[Concatenate[int, _Rest], None]:
     """Compile a kernel that opens with `task, tasks = fork(work)`. Call it with `tasks` for `work`.
 
     The call raises `IndexError` if any task raised.
     """
-    kernel = compiled(function)
+    kernel: Callable[..., None] = compiled(function)
 
-    def launch(tasks: int, *arguments: Any) -> None:
+    def launch(tasks: int, /, *arguments: Any) -> None:
         if tasks == 1:
             kernel(_ALONE, *arguments)
         elif not HAS_NATIVE_CALLS:
@@ -112,7 +115,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
             workers = _pool.workers or _pool.start()
             kernel((workers.address, -1, tasks), *arguments)
 
-    return launch
+    return launch  # type: ignore[return-value]  # Kernels take no keywords.
 
 
 def _run_from_python(kernel: Callable[..., None], tasks: int, arguments: tuple[Any, ...]) -> None:
@@ -147,7 +150,7 @@ class _Workers:
         for seat, alarm in enumerate(self._alarms):
             words[(team.SEATS + seat * team.LINE + team.ALARM) // 8] = alarm
             _take_lock(alarm, 0)
-        team.serve.compile((types.int64, types.int64))
+        team.serve.compile((types.int64, types.int64))  # type: ignore[attr-defined]
         self._threads: list[threading.Thread] = []
         try:
             for seat in range(1, count):

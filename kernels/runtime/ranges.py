@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .jit import inlined
+from .jit import Pointer, inlined
 from .simd import conj, fma, lanes_in, load, total, zeros
 
 
@@ -14,7 +14,7 @@ def elements_of(task: int, tasks: int, n: int) -> tuple[int, int]:
 
 
 @inlined
-def first_row(task: int, tasks: int, indptr: Any, rows: int) -> int:
+def first_row(task: int, tasks: int, indptr: Pointer, rows: int) -> int:
     """Where a task starts when tasks have equal shares of the stored entries.
 
     A row counts as one entry more, so that empty rows are shared out too.
@@ -33,7 +33,7 @@ def first_row(task: int, tasks: int, indptr: Any, rows: int) -> int:
 
 
 @inlined
-def inner(x: Any, y: Any, start: int, stop: int) -> Any:
+def inner(x: Pointer, y: Pointer, start: int, stop: int) -> Any:
     """`x[start:stop]ᴴ y[start:stop]`."""
     lanes = lanes_in(x, 4)
     sums = zeros(x, lanes)

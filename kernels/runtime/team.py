@@ -9,13 +9,14 @@ task is done. That is what lets the job's arguments live on the caller's stack.
 """
 
 import platform
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 
-from .emit import Emitter
-from .jit import compiled, inlined, intrinsic
+from .emit import I32, I64, Emitter, Kind, Typed, operation
+from .jit import Pointer, compiled, inlined, intrinsic
 from .numba_internals import HAS_NATIVE_CALLS, call_for_task, leave_kernel
 
 # Byte offsets. Words that different threads write lie LINE bytes apart.
@@ -28,13 +29,15 @@ DONE, FAILED = 3 * LINE, 3 * LINE + 8
 SEATS = 4 * LINE
 UNCLAIMED, END, ASLEEP, ALARM = range(0, 32, 8)
 
+Work: TypeAlias = tuple[int, int, int]
+"""A parallel kernel's first argument: the team, a task, and the number of tasks."""
+
 # About 0.1 ms: long enough to bridge the Python between two kernels of a solver.
 _SPINS = 4096
 _NAP_MICROSECONDS = 50
 
-_WORD = ir.IntType(64)
-_TASK = ir.FunctionType(_WORD, [_WORD, _WORD])
-_DISPATCH = ir.FunctionType(_WORD, [_WORD] * 4)
+_TASK = ir.FunctionType(I64, [I64, I64])
+_DISPATCH = ir.FunctionType(I64, [I64] * 4)
 
 # CPython's locks work on every platform and need no GIL.
 _acquire = types.ExternalFunction(
@@ -44,7 +47,7 @@ _release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp
 
 
 @intrinsic
-def fork(typing: Any, work: Any) -> Any:
+def fork(typing: object, work: Any) -> Any:
     """Open a parallel kernel: the rest of it runs once for each task, given `(task, tasks)`.
 
     `work` is the kernel's first argument, `(team, task, tasks)`. Python passes a negative task,
@@ -52,24 +55,26 @@ def fork(typing: Any, work: Any) -> Any:
     launcher and a body would be two, halves the time spent compiling.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]
+    ) -> Any:
         e = Emitter(context, builder)
         team, task, tasks = e.members(arguments[0])
         if HAS_NATIVE_CALLS:
-            with builder.if_then(builder.icmp_signed("<", task, _WORD(0))):
+            with builder.if_then(builder.icmp_signed("<", task, I64(0))):
                 job = _entry(builder.function), e.variable(e.struct(builder.function.args))
-                dispatch = builder.load(builder.inttoptr(team, _WORD.as_pointer()))
+                dispatch = builder.load(builder.inttoptr(team, I64.as_pointer()))
                 failed = builder.call(
                     builder.inttoptr(dispatch, _DISPATCH.as_pointer()),
-                    [team, *(builder.ptrtoint(address, _WORD) for address in job), tasks],
+                    [team, *(builder.ptrtoint(address, I64) for address in job), tasks],
                 )
-                leave_kernel(context, builder, builder.icmp_signed("!=", failed, _WORD(0)))
+                leave_kernel(context, builder, builder.icmp_signed("!=", failed, I64(0)))
         return context.make_tuple(builder, signature.return_type, [task, tasks])
 
     return types.UniTuple(types.int64, 2)(work), generate
 
 
-def _entry(kernel: Any) -> Any:
+def _entry(kernel: ir.Function) -> Any:
     """A C function `(saved arguments, task) -> failed` that calls `kernel` for one task."""
     entry = ir.Function(kernel.module, _TASK, name=f"{kernel.name}.task")
     entry.linkage = "internal"
@@ -77,54 +82,41 @@ def _entry(kernel: Any) -> Any:
     layout = ir.LiteralStructType([argument.type for argument in kernel.args])
     saved = builder.load(builder.inttoptr(entry.args[0], layout.as_pointer()))
     failed = call_for_task(builder, kernel, Emitter(None, builder).members(saved), entry.args[1])
-    builder.ret(builder.zext(failed, _WORD))
+    builder.ret(builder.zext(failed, I64))
     return entry
 
 
-def _atomic(operation: str) -> Any:
-    @intrinsic
-    def update(typing: Any, address: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            word = builder.inttoptr(arguments[0], _WORD.as_pointer())
-            return builder.atomic_rmw(operation, word, arguments[1], "seq_cst")
-
-        return types.int64(types.int64, types.int64), generate
-
-    return update
+def _word(e: Emitter, address: Any) -> Any:
+    return e.builder.inttoptr(e.index(address), I64.as_pointer())
 
 
-_add, _swap = _atomic("add"), _atomic("xchg")
+@operation(lambda address, value: types.int64)
+def _add(e: Emitter, kind: Kind, address: Typed, value: Typed) -> Any:
+    return e.builder.atomic_rmw("add", _word(e, address), e.index(value), "seq_cst")
 
 
-@intrinsic
-def _read(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = builder.inttoptr(arguments[0], _WORD.as_pointer())
-        return builder.load_atomic(word, "seq_cst", 8)
-
-    return types.int64(types.int64), generate
+@operation(lambda address, value: types.int64)
+def _swap(e: Emitter, kind: Kind, address: Typed, value: Typed) -> Any:
+    return e.builder.atomic_rmw("xchg", _word(e, address), e.index(value), "seq_cst")
 
 
-@intrinsic
-def _call(typing: Any, function: Any, saved: Any, task: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.call(builder.inttoptr(arguments[0], _TASK.as_pointer()), arguments[1:])
-
-    return types.int64(types.int64, types.int64, types.int64), generate
+@operation(lambda address: types.int64)
+def _read(e: Emitter, kind: Kind, address: Typed) -> Any:
+    return e.builder.load_atomic(_word(e, address), "seq_cst", 8)
 
 
-@intrinsic
-def _pause(typing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        if platform.machine().lower() in ("x86_64", "amd64"):
-            name, hint = "llvm.x86.sse2.pause", []
-        elif platform.machine().lower() in ("aarch64", "arm64"):
-            name, hint = "llvm.aarch64.isb", [ir.IntType(32)(15)]
-        else:
-            return
-        Emitter(context, builder).call(name, ir.VoidType(), *hint)
+@operation(lambda function, saved, task: types.int64)
+def _call(e: Emitter, kind: Kind, function: Typed, saved: Typed, task: Typed) -> Any:
+    entry = e.builder.inttoptr(e.index(function), _TASK.as_pointer())
+    return e.builder.call(entry, [e.index(saved), e.index(task)])
 
-    return types.void(), generate
+
+@operation(lambda: types.void)
+def _pause(e: Emitter, kind: Kind) -> None:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        e.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif platform.machine().lower() in ("aarch64", "arm64"):
+        e.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @inlined
@@ -203,3 +195,30 @@ def serve(team: int, me: int) -> None:
             if _read(team + EPOCH) == seen or not _swap(seat + ASLEEP, 0):
                 _acquire(_read(seat + ALARM), -1, 0)
             spins = 0
+
+
+@operation(lambda flags, at, value: types.void)
+def publish(e: Emitter, kind: Kind, flags: Typed, at: Typed, value: Typed) -> None:
+    """Set an int64 flag, so that a thread which sees it also sees all that this one has written."""
+    e.builder.store_atomic(e.index(value), e.address(flags, at), "release", 8)
+
+
+@operation(lambda flags, at: types.int64)
+def _observe(e: Emitter, kind: Kind, flags: Typed, at: Typed) -> Any:
+    return e.builder.load_atomic(e.address(flags, at), "acquire", 8)
+
+
+@inlined
+def wait_for(work: Work, flags: Pointer, at: int, value: int) -> None:
+    """Return once `flags[at] >= value`. `work` is the kernel's first argument.
+
+    Work must be claimed in an order in which nothing waits for what comes later. Then whatever is
+    awaited is already running, however few threads have turned up.
+    """
+    spins = 0
+    while _observe(flags, at) < value:
+        _pause()
+        spins += 1
+        if spins > _SPINS:  # The awaited thread may be waiting for this very core.
+            alarm = _read(work[0] + SEATS + ALARM)
+            _acquire(alarm, _NAP_MICROSECONDS, 0)

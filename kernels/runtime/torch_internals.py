@@ -5,10 +5,13 @@ Nothing here imports torch: whoever asks has a tensor, so it is loaded.
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def is_transformed(tensor: Any) -> bool:
+def is_transformed(tensor: "Tensor") -> bool:
     """Whether `tensor` belongs to a transform of `torch.func`, and so has no data of its own."""
     try:
         return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor))
@@ -16,12 +19,12 @@ def is_transformed(tensor: Any) -> bool:
         return unwrapped(tensor) is not tensor
 
 
-def unwrapped(tensor: Any) -> Any:
+def unwrapped(tensor: "Tensor") -> Any:
     """`tensor` outside its innermost transform."""
     return sys.modules["torch"].func.debug_unwrap(tensor, recurse=False)
 
 
-def is_differentiated(tensor: Any) -> bool:
+def is_differentiated(tensor: "Tensor") -> bool:
     """Whether the innermost transform of a transformed `tensor` takes derivatives."""
     try:
         return bool(sys.modules["torch"]._C._functorch.is_gradtrackingtensor(tensor))
@@ -38,7 +41,7 @@ def in_transform() -> bool:
         return is_transformed(torch.empty(0))
 
 
-def may_be_intercepted(tensor: Any) -> bool:
+def may_be_intercepted(tensor: "Tensor") -> bool:
     """Whether a dispatch mode, a transform or batched gradients may want to see a use of it."""
     core = sys.modules["torch"]._C
     try:
@@ -76,7 +79,7 @@ def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
         target.copy_(source)
 
 
-def coo_entries(tensor: Any) -> tuple[Any, Any]:
+def coo_entries(tensor: "Tensor") -> tuple[Any, Any]:
     """The values and indices of a COO tensor, as they are stored if possible."""
     try:
         return tensor._values(), tensor._indices()

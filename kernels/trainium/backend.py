@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import get_backend
 from ..arrays import Array, HostMatrix, dtype_of, is_bfloat16
@@ -23,12 +22,7 @@ from ..optional import (
 from . import packing
 from .device import LogicalCore
 from .discovery import open_emulated_core, open_neuron_core
-from .hardware import (
-    HOST_BYTES_PER_SECOND,
-    LAUNCH_SECONDS,
-    MAX_TORCH_INDEX,
-    WORTH_SHARING_SECONDS,
-)
+from .hardware import HOST_BYTES_PER_SECOND, LAUNCH_SECONDS, MAX_TORCH_INDEX, WORTH_SHARING_SECONDS
 from .sddmm.launch import NeuronPattern
 from .vector.launch import VectorSteps
 from .vector.layout import PaddedVectors
@@ -73,12 +67,12 @@ class NeuronBackend(
     def timed(self, launch: Callable[[], Result]) -> tuple[Result, Callable[[], float]]:
         return self._core.timed(launch)
 
-    def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
         packing.check_real(self._core, dtype)
         return FLOAT32
 
     def pack(
-        self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+        self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
     ) -> Packed[Array, PaddedVectors]:
         return packing.pack(self._core, matrix, dtype, layout)
 
@@ -90,7 +84,7 @@ class NeuronBackend(
 
         return NeuronAttention(self, self._core, mask)
 
-    def to_device(self, array: Any) -> Array:
+    def to_device(self, array: Array) -> Array:
         if (dtype := dtype_of(array)) not in (FLOAT32, BFLOAT16):
             packing.check_real(self._core, dtype)
             # NumPy's promotion has been applied by now, so integers arrive as float64.
@@ -108,19 +102,19 @@ class NeuronBackend(
             )
         return self._core.upload(to_numpy(array))
 
-    def to_host(self, array: Array) -> NDArray[Any]:
+    def to_host(self, array: Array) -> np.ndarray:
         return self._core.download(array)
 
-    def is_native(self, array: Any) -> bool:
+    def is_native(self, array: object) -> bool:
         return str(getattr(array, "device", "cpu")) != "cpu" or is_bfloat16(array)
 
-    def like(self, given: Any, array: Array) -> Any:
+    def like(self, given: object, array: Array) -> Any:
         if self._core.holds(given):
             return array
         host = self.to_host(array)
         return host if isinstance(given, np.ndarray) else to_torch(host)
 
-    def positions(self, indices: NDArray[Any]) -> Array:
+    def positions(self, indices: np.ndarray) -> Array:
         if (last := indices.max(initial=0)) > MAX_TORCH_INDEX:
             raise ValueError(
                 f"this needs row {last:,} of an array on {self.name}, where torch rounds indices "

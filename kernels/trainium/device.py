@@ -16,7 +16,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..arrays import Array
 from ..interchange import FLOAT32, to_numpy, to_torch
@@ -67,16 +66,16 @@ class LogicalCore(ABC):
     def holds(self, array: object) -> bool:
         return str(getattr(array, "device", None)) == self.name
 
-    def upload(self, array: NDArray[Any]) -> Array:
+    def upload(self, array: np.ndarray) -> Array:
         """A copy of a host array, on this core."""
         self.check_size(array.shape, array.dtype)
         return self._upload(array)
 
-    def download(self, array: Array) -> NDArray[Any]:
+    def download(self, array: Array) -> np.ndarray:
         """An array of this core on the host, which waits for it."""
         return to_numpy(array)
 
-    def zeros(self, *shape: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
+    def zeros(self, *shape: int, dtype: np.dtype = FLOAT32) -> Array:
         self.check_size(shape, dtype)
         return self._zeros(shape, dtype)
 
@@ -94,7 +93,7 @@ class LogicalCore(ABC):
                 )
         return self._launch(kernel, (*args, self._revision))
 
-    def check_size(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def check_size(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         if (size := prod(shape) * dtype.itemsize) > MAX_TENSOR_BYTES:
             raise ValueError(
                 f"this needs a {dtype} array of shape {shape} on {self.name}, which takes "
@@ -115,10 +114,10 @@ class LogicalCore(ABC):
         """As `ShardBackend.timed`."""
 
     @abstractmethod
-    def _upload(self, array: NDArray[Any]) -> Array: ...
+    def _upload(self, array: np.ndarray) -> Array: ...
 
     @abstractmethod
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
     @abstractmethod
     def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any: ...
@@ -159,10 +158,10 @@ class TorchCore(LogicalCore):
         start = time.perf_counter()
         return launch(), seconds
 
-    def _upload(self, array: NDArray[Any]) -> Array:
+    def _upload(self, array: np.ndarray) -> Array:
         return to_torch(array).to(self._device, copy=True)
 
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return self._torch.zeros(shape, dtype=getattr(self._torch, dtype.name), device=self._device)
 
     def _launch(self, kernel: Any, args: tuple[Any, ...]) -> Any:

@@ -7,13 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-from .device import (
-    DEVICE_MODULES,
-    KERNEL_MODULES,
-    Kernels,
-    LogicalCore,
-    TorchCore,
-)
+from .device import DEVICE_MODULES, KERNEL_MODULES, Kernels, LogicalCore, TorchCore
 from .emulator import nki as emulated_nki
 from .emulator._importing import private_copies
 from .simulated import SimulatedCore

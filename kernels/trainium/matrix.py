@@ -15,7 +15,7 @@ from ..interchange import FLOAT32
 from ..interface import FusedSteps, Packed, Scalars
 from .device import LogicalCore
 from .krylov.launch import Cycles, Run, StreamedCG
-from .krylov.layout import Needs, Operands
+from .krylov.layout import WORKSPACES, Needs, Operands
 from .krylov.placement import Placement
 from .vector.layout import PaddedVectors, padded_length
 
@@ -27,7 +27,7 @@ class Fallback(NamedTuple):
 
     columns: int
     layout: str
-    pack: Callable[[LogicalCore, HostMatrix, np.dtype[Any], str], "NeuronMatrix"]
+    pack: Callable[[LogicalCore, HostMatrix, np.dtype, str], "NeuronMatrix"]
 
 
 class NeuronMatrix(Packed[Array, PaddedVectors]):
@@ -37,7 +37,7 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
         self,
         core: LogicalCore,
         matrix: HostMatrix,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         fallback: Fallback | None = None,
     ) -> None:
         self.shape, self.dtype = matrix.shape, dtype
@@ -94,23 +94,7 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
             return None
         return self._core.launch(self._core.kernels.vector.dot, against.array, out.array)[0]
 
-    def fuse_cg(
-        self, x: PaddedVectors, r: PaddedVectors, diagonal: PaddedVectors | None, goal: float
-    ) -> FusedSteps | None:
-        fused = self._fuse("cg", x, r, diagonal, goal)
-        return fused or (StreamedCG(self._core, self, x, r, diagonal) if x.k == 1 else None)
-
-    def fuse_bicgstab(
-        self, x: PaddedVectors, r: PaddedVectors, diagonal: PaddedVectors | None, goal: float
-    ) -> FusedSteps | None:
-        return self._fuse("bicgstab", x, r, diagonal, goal)
-
-    def fuse_minres(
-        self, x: PaddedVectors, r: PaddedVectors, diagonal: PaddedVectors | None, goal: float
-    ) -> FusedSteps | None:
-        return self._fuse("minres", x, r, diagonal, goal)
-
-    def _fuse(
+    def fuse(
         self,
         method: str,
         x: PaddedVectors,
@@ -118,9 +102,12 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
         diagonal: PaddedVectors | None,
         goal: float,
     ) -> FusedSteps | None:
+        if method not in WORKSPACES:
+            return None
         needs = Needs.of_steps(method, self._placement.depth, diagonal is not None)
-        problem = self._placement.problem(needs, r.k)
-        return Run(problem, method, x, r, diagonal, goal) if problem else None
+        if problem := self._placement.problem(needs, r.k):
+            return Run(problem, method, x, r, diagonal, goal)
+        return StreamedCG(self._core, self, x, r, diagonal) if (method, x.k) == ("cg", 1) else None
 
     def fuse_gmres(
         self, b: PaddedVectors, diagonal: PaddedVectors | None, restart: int
@@ -129,7 +116,7 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
         problem = self._placement.problem(needs, b.k)
         return Cycles(problem, b, diagonal, restart) if problem else None
 
-    def with_values(self, values: NDArray[Any]) -> Self:
+    def with_values(self, values: np.ndarray) -> Self:
         twin = object.__new__(type(self))  # copy() would go through __reduce__, and pack again.
         vars(twin).update(vars(self))
         for derived in ("_placement", *_SPARES):
@@ -165,7 +152,7 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
     def _placement(self) -> Placement:
         return Placement(self._core, self._host, self._operands())
 
-    def _set_values(self, values: NDArray[Any]) -> None:
+    def _set_values(self, values: np.ndarray) -> None:
         with np.errstate(over="ignore"):
             rounded = values.astype(self.dtype).astype(np.float32, copy=False)
         if (lost := np.isinf(rounded) & ~np.isinf(values)).any():
@@ -176,7 +163,7 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
         self._host.data = rounded
         self._upload_values(rounded.ravel())
 
-    def _as(self, array: Array, dtype: np.dtype[Any]) -> Array:
+    def _as(self, array: Array, dtype: np.dtype) -> Array:
         """NumPy and torch spell a cast differently, but assignment alike."""
         if dtype_of(array) == dtype:
             return array
@@ -195,18 +182,18 @@ class NeuronMatrix(Packed[Array, PaddedVectors]):
     def _upload_values(self, values: NDArray[np.float32]) -> None: ...
 
     @abstractmethod
-    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _product(self, x: Array, dtype: np.dtype) -> Array:
         """`A x` and then zero rows, `padded_length` or more in all. `x` may end in zero rows."""
 
 
 def padded_table(
-    shape: tuple[int, int], slots: NDArray[Any], values: NDArray[Any], dtype: np.dtype[Any]
-) -> NDArray[Any]:
+    shape: tuple[int, int], slots: np.ndarray, values: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
     """`values` at flat `slots`, amid padding that `tiles.clear_padding` can tell from them."""
     table = np.zeros(shape, dtype)
     table.ravel()[slots] = np.where(values == 0, np.float32(-0.0), values)
     return table
 
 
-def _pack_again(device: str, matrix: HostMatrix, dtype: np.dtype[Any], layout: str) -> Packed:
+def _pack_again(device: str, matrix: HostMatrix, dtype: np.dtype, layout: str) -> Packed:
     return get_backend(device).pack(matrix, dtype, layout)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import inf
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ _LEAST_GATHERED = MAX_SLOTS * ROW_MULTIPLE  # A gather on each core takes no les
 
 
 def pack(
-    core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str
+    core: LogicalCore, matrix: HostMatrix, dtype: np.dtype | None, layout: str
 ) -> NeuronMatrix:
     check_real(core, matrix.dtype)
     if dtype is None and matrix.dtype != FLOAT32:
@@ -62,7 +61,7 @@ def pack(
 
 
 def _in_blocks(
-    core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any], options: "_Options"
+    core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, options: "_Options"
 ) -> NeuronMatrix:
     reordering = options.reordering(options.in_blocks(options.blocking, _FEW_COLUMNS))
     blocking = reordering.blocking if reordering else options.blocking
@@ -76,7 +75,7 @@ def _in_blocks(
     return BlockMatrix(core, matrix, dtype, blocking)
 
 
-def check_real(core: LogicalCore, dtype: np.dtype[Any]) -> None:
+def check_real(core: LogicalCore, dtype: np.dtype) -> None:
     if dtype.kind == "c":
         raise TypeError(
             f"the data is {dtype}, and {core.name} has no complex type; expected real values. "

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..arrays import Array
 from ..optional import Result
@@ -13,12 +12,12 @@ from .emulator._profiling import HostCall, launching_on, profile, record
 from .hardware import CORES_PER_CHIP
 
 
-class SimulatedArray(np.ndarray[Any, np.dtype[Any]]):
+class SimulatedArray(np.ndarray[Any, np.dtype]):
     """A NumPy array that stands for one in a core's HBM, and passes on which core that is."""
 
     device: Any = "cpu"
 
-    def __array_finalize__(self, source: Any) -> None:
+    def __array_finalize__(self, source: object) -> None:
         self.device = getattr(source, "device", "cpu")
         if self.device != "cpu" and self.size and not np.may_share_memory(self, source):
             _count_operation(self.device, "copy", self, self)
@@ -31,7 +30,7 @@ class SimulatedArray(np.ndarray[Any, np.dtype[Any]]):
         _count_operation(self.device, f"{ufunc.__name__}.{method}", *inputs, result)
         return out[0] if out else _resident(result, self.device)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         np.asarray(self)[_plain(key)] = _plain(value)
         _count_operation(self.device, "assign", np.asarray(self)[_plain(key)], value)
 
@@ -50,16 +49,16 @@ class SimulatedCore(LogicalCore):
         with profile() as counts:
             return launch(), lambda: counts.estimated_seconds
 
-    def download(self, array: Array) -> NDArray[Any]:
+    def download(self, array: Array) -> np.ndarray:
         if self.holds(array):
             record(HostCall("read", array.nbytes, self.name))
         return super().download(array)
 
-    def _upload(self, array: NDArray[Any]) -> Array:
+    def _upload(self, array: np.ndarray) -> Array:
         record(HostCall("upload", array.nbytes, self.name))
         return _resident(np.array(array, order="C"), self.name)
 
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         zeros = np.zeros(shape, dtype)
         _count_operation(self.name, "zeros", zeros)
         return _resident(zeros, self.name)
@@ -74,7 +73,7 @@ class SimulatedCore(LogicalCore):
             return _resident(results, self.name)
         return tuple(_resident(result, self.name) for result in results)
 
-    def _contiguous(self, array: NDArray[Any]) -> NDArray[Any]:
+    def _contiguous(self, array: np.ndarray) -> np.ndarray:
         """Torch has to copy a view, unless it is contiguous from the start of its storage."""
         storage = array
         while isinstance(storage.base, np.ndarray):
@@ -84,17 +83,17 @@ class SimulatedCore(LogicalCore):
         return np.ascontiguousarray(array)
 
 
-def _resident(array: NDArray[Any], device: str) -> NDArray[Any]:
+def _resident(array: np.ndarray, device: str) -> np.ndarray:
     resident = array.view(SimulatedArray)
     resident.device = device
     return resident
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return np.asarray(value) if isinstance(value, SimulatedArray) else value
 
 
-def _count_operation(device: str, name: str, *operands: Any) -> None:
+def _count_operation(device: str, name: str, *operands: object) -> None:
     arrays = [each for each in operands if isinstance(each, np.ndarray)]
     signature = name, *((array.shape, array.dtype) for array in arrays)
     record(HostCall("torch", sum(array.nbytes for array in arrays), device, signature))

@@ -5,17 +5,24 @@ keyed on a kernel's arguments, and this keeps it from running code traced from a
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import nki.isa as nisa
 import nki.language as nl
+from numpy.typing import DTypeLike
 
 from .hardware import PARTITIONS, UNROLL
 
-Tensor: TypeAlias = Any
+if TYPE_CHECKING:  # The SDK ships no types, and the emulator's are a model of its own.
+    from .emulator._scalar import NkiScalar
+    from .emulator._tensor import NkiTensor
+else:
+    NkiScalar = NkiTensor = object
+
+Tensor: TypeAlias = NkiTensor
 """An NKI tensor. Those in HBM have plain names, and tiles end in `_sbuf` or `_psum`."""
 
-Index: TypeAlias = Any
+Index: TypeAlias = int | NkiScalar
 """An int, or a device scalar such as the counter of `nl.fori_loop`."""
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -28,24 +35,26 @@ def this_core() -> tuple[int, int]:
     return (nl.program_id(axis=0) if cores > 1 else 0), cores
 
 
-def sbuf(*free_shape: int, dtype: Any = nl.float32) -> Tensor:
+def sbuf(*free_shape: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """A new tile on all the partitions."""
     return nl.ndarray(shape=(PARTITIONS, *free_shape), dtype=dtype, buffer=nl.sbuf)
 
 
-def psum(width: int, dtype: Any = nl.float32) -> Tensor:
+def psum(width: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """A new tile of PSUM on all the partitions."""
     return nl.ndarray(shape=(PARTITIONS, width), dtype=dtype, buffer=nl.psum)
 
 
-def filled(value: float, *free_shape: int, dtype: Any = nl.float32) -> Tensor:
+def filled(value: float, *free_shape: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """`sbuf`, with `value` in every element."""
     filled_sbuf = sbuf(*free_shape, dtype=dtype)
     nisa.memset(dst=filled_sbuf, value=value)
     return filled_sbuf
 
 
-def in_parts(*free_shape: int, dtype: Any = nl.float32, partitions: int = PARTITIONS) -> Tensor:
+def in_parts(
+    *free_shape: int, dtype: DTypeLike = nl.float32, partitions: int = PARTITIONS
+) -> Tensor:
     """A new tile that will be written a part at a time, perhaps in a device loop.
 
     There the compiler takes a tile whose first write is partial for a loop-carried value, and
@@ -56,7 +65,7 @@ def in_parts(*free_shape: int, dtype: Any = nl.float32, partitions: int = PARTIT
     return tile_sbuf
 
 
-def shared(*shape: int, dtype: Any = nl.float32) -> Tensor:
+def shared(*shape: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """A new tensor in the HBM of both cores. It cannot be made in a device loop."""
     return nl.ndarray(shape=shape, dtype=dtype, buffer=nl.shared_hbm)
 
@@ -140,7 +149,7 @@ def rows_of(tensor: Tensor, first: Index, depth: int) -> Tensor:
     return from_row(tensor, first, [[run, PARTITIONS], [1, run]])
 
 
-def load_rows(tensor: Tensor, first: Index, depth: int, dtype: Any = nl.float32) -> Tensor:
+def load_rows(tensor: Tensor, first: Index, depth: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """`rows_of(tensor, first, depth)` as a new tile of shape (128, depth, columns)."""
     rows_sbuf = sbuf(depth * tensor.shape[1], dtype=dtype)
     nisa.dma_copy(dst=rows_sbuf, src=rows_of(tensor, first, depth))

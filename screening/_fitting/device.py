@@ -1,7 +1,7 @@
 """A fitted tensor on a GPU, in float64, where J and K are a few large products in torch."""
 
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import torch
@@ -78,5 +78,5 @@ class DeviceBlocks:
         """`Σ_b B[ab, P] C[b, i]`, as (a, i P)."""
         return torch.bmm(orbitals[self._partners].mT, slab).flatten(1)
 
-    def _sent(self, array: NDArray[Any]) -> torch.Tensor:
+    def _sent(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._tensor.device)

@@ -104,7 +104,7 @@ class HostBlocks:
                 total[...] = np.tril(total) + np.tril(total, -1).T
         return J, K
 
-    def _block(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _block(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         first, second = self._shelves
         shelf, index = (first, index) if index < len(first[0]) else (second, index - len(first[0]))
         return shelf[0][index], shelf[1][index]
@@ -134,7 +134,13 @@ class _Tiled:
         padded = (np.pad(factor, [(0, 0), (0, -self.width % TILE)]) for factor in factors)
         self._factors = [C.reshape(len(C), -1, TILE).swapaxes(0, 1).copy() for C in padded]
 
-    def add_exchange(self, block: Any, partners: Any, buffers: Any, K: NDArray[np.float64]) -> None:
+    def add_exchange(
+        self,
+        block: tuple[np.ndarray, np.ndarray],
+        partners: fitting.Partners,
+        buffers: list[np.ndarray],
+        K: NDArray[np.float64],
+    ) -> None:
         """K += sign Σ_P (B_P left) (B_P right)ᵀ, over one block; if symmetric, the lower half."""
         n, halves = len(K), []
         for factor, buffer in zip(self._factors, buffers[1:], strict=False):

@@ -4,7 +4,7 @@ The factors come from the density itself. The orbitals that PySCF attaches to on
 response theory attaches none, although its densities are of low rank too.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -50,7 +50,7 @@ def factorise(density: NDArray[np.float64]) -> list[Term]:
     return terms
 
 
-def _narrow(sign: int, left: NDArray[Any], right: NDArray[Any]) -> list[Term]:
+def _narrow(sign: int, left: np.ndarray, right: np.ndarray) -> list[Term]:
     if not (count := -(-left.shape[1] // MOST_ORBITALS)):
         return []
     lefts = np.array_split(left, count, axis=1)

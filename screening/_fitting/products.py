@@ -4,12 +4,11 @@ Fitting projects a product in the operator's own metric, so its row is no longer
 (ab|ab). Fitted integrals therefore obey the Schwarz bounds of the exact ones.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments import running_total
+from sparsekit.kernels.indexing import offsets_of
+
 from .._kernels.fitting import Partners
 from .._staircase import SINGLE_ROUNDING, Pairs, single_level
 
@@ -21,12 +20,12 @@ class Products:
     float64. `rows[a, b]` is a product's row, or the number of rows if it is dropped.
     """
 
-    def __init__(self, bounds: NDArray[np.float64], starts: NDArray[Any], threshold: float) -> None:
+    def __init__(self, bounds: NDArray[np.float64], starts: np.ndarray, threshold: float) -> None:
         pairs, n = Pairs(bounds, starts, threshold), int(starts[-1])
         self.bounds, self.starts, self.threshold = bounds, starts, threshold
         functions = pairs.functions[: pairs.offsets[-1]]
         is_lower = functions[:, 0] >= functions[:, 1]
-        self.shells, self.offsets = pairs.shells, running_total(is_lower)[pairs.offsets]
+        self.shells, self.offsets = pairs.shells, offsets_of(is_lower)[pairs.offsets]
         self._a, self._b = functions[is_lower].T
         self.rows = np.full((n, n), len(self), np.int32)
         self.rows[self._a, self._b] = self.rows[self._b, self._a] = np.arange(len(self))
@@ -42,7 +41,7 @@ class Products:
     def partners(self) -> Partners:
         survives = self.rows < len(self)
         functions = np.nonzero(survives)[1].astype(np.int32)
-        return Partners(running_total(survives.sum(1)), functions, self.rows[survives])
+        return Partners(offsets_of(survives.sum(1)), functions, self.rows[survives])
 
     def lost_fractions(self) -> NDArray[np.float64]:
         """(shells, shells): how much of each pair's rows is lost to dropping or to rounding."""

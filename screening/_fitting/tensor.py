@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sparsekit._core.extras import require
 from sparsekit._core.progress import progress_bar
@@ -110,7 +110,7 @@ class FittedTensor:
         """Whether `mol` has the geometry and basis that the tensor belongs to."""
         return self._basis.difference(Basis.of(mol, self.omega)) is None
 
-    def get_jk(self, dm: Any, with_j: bool = True, with_k: bool = True) -> tuple[Any, Any]:
+    def get_jk(self, dm: ArrayLike, with_j: bool = True, with_k: bool = True) -> tuple[Any, Any]:
         """Return the fitted J and K, for any densities that `Store.get_jk` takes."""
         dm = density_stack("dm", dm, self.nao)
         stack, is_complex = dm.reshape(-1, self.nao, self.nao), dm.dtype.kind == "c"
@@ -128,7 +128,7 @@ class FittedTensor:
             J, K = (both[: len(stack)] + 1j * both[len(stack) :] for both in (J, K))
         return J.reshape(dm.shape) if with_j else None, K.reshape(dm.shape) if with_k else None
 
-    def error_bound(self, dm: Any) -> float:
+    def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on what screening changes in any element of the fitted J and K."""
         return self._losses(density_stack("dm", dm, self.nao)).largest()
 
@@ -160,7 +160,7 @@ class FittedTensor:
     def _threads(self) -> int:
         return min(thread_count(), self._most_threads)
 
-    def _losses(self, dm: NDArray[Any]) -> Losses:
+    def _losses(self, dm: np.ndarray) -> Losses:
         losses = Losses(self._products.bounds, self._basis.starts, dm)
         losses.add_pairs(self._products.lost_fractions())
         return losses

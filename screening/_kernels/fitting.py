@@ -12,7 +12,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.jit import compiled, inlined
+from sparsekit.kernels.runtime.emit import Vector
+from sparsekit.kernels.runtime.jit import Buffer, Pointer, compiled, inlined
 from sparsekit.kernels.runtime.simd import (
     REGISTER_BYTES,
     fma,
@@ -30,7 +31,7 @@ from sparsekit.kernels.runtime.simd import (
     zeros,
 )
 
-from .integrals import HEADER, evaluate
+from .integrals import HEADER, Library, evaluate
 
 WIDTH: Final = 32
 """Auxiliary functions in a block. One function's rows of it then stay near the L1 cache."""
@@ -60,7 +61,13 @@ class Partners(NamedTuple):
 
 @compiled
 def three_centre(
-    library: Any, scratch: Any, starts: Any, pairs: Any, rows: Any, first_row: int, out: Any
+    library: Library,
+    scratch: Buffer,
+    starts: Buffer,
+    pairs: Buffer,
+    rows: Buffer,
+    first_row: int,
+    out: Buffer,
 ) -> None:
     """`out[rows[a, b] - first_row, P] = (ab|P)` for the shell pairs `pairs`. `out` is zeroed.
 
@@ -84,20 +91,20 @@ def three_centre(
 
 
 @inlined
-def _project(block: Any, d: Any, rho: Any) -> Any:
+def _project(block: Buffer, d: Pointer, rho: Vector) -> Any:
     for row in range(len(block)):
         rho = fma(d[row], load(raw(block), row * WIDTH, rho, WIDTH), rho)
     return rho
 
 
 @inlined
-def _spread(block: Any, rho: Any, J: Any) -> None:
+def _spread(block: Buffer, rho: Vector, J: Pointer) -> None:
     for row in range(len(block)):
         J[row] = total(times(load(raw(block), row * WIDTH, rho, WIDTH), rho))
 
 
 @compiled
-def coulomb(doubles: Any, singles: Any, packed: Any, out: Any) -> None:
+def coulomb(doubles: Buffer, singles: Buffer, packed: Buffer, out: Buffer) -> None:
     """`out = packed B Bᵀ` for one block B, where both are (count, m)."""
     m = packed.shape[1]
     for which in range(len(packed)):
@@ -109,7 +116,7 @@ def coulomb(doubles: Any, singles: Any, packed: Any, out: Any) -> None:
 
 
 @inlined
-def _gather(doubles: Any, singles: Any, rows: Any, count: int, buffer: Any) -> None:
+def _gather(doubles: Buffer, singles: Buffer, rows: Pointer, count: int, buffer: Pointer) -> None:
     """Copy those rows into panels that are two registers wide, one panel after another."""
     lanes, middle = lanes_in(buffer, 2), len(doubles)
     like = zeros(buffer, lanes)
@@ -129,7 +136,12 @@ def _gather(doubles: Any, singles: Any, rows: Any, count: int, buffer: Any) -> N
 
 @compiled
 def half_transform(
-    doubles: Any, singles: Any, partners: Any, orbitals: Any, scratch: Any, out: Any
+    doubles: Buffer,
+    singles: Buffer,
+    partners: Partners,
+    orbitals: Buffer,
+    scratch: Buffer,
+    out: Buffer,
 ) -> None:
     """`out[a, i, P] = Σ_b B[ab, P] C[b, i]` for one block B, summed over a's partners only.
 
@@ -156,7 +168,7 @@ def half_transform(
 
 
 @inlined
-def _add_column(sums: Any, sign: int, top: int, b: int, out: Any) -> None:
+def _add_column(sums: tuple[Vector, ...], sign: int, top: int, b: int, out: Buffer) -> None:
     n = len(out)
     for i in range(len(sums)):
         if max(top + i, b) < n:
@@ -164,7 +176,7 @@ def _add_column(sums: Any, sign: int, top: int, b: int, out: Any) -> None:
 
 
 @compiled
-def add_products(left: Any, right: Any, sign: int, lower_only: bool, out: Any) -> None:
+def add_products(left: Buffer, right: Buffer, sign: int, lower_only: bool, out: Buffer) -> None:
     """`out += sign left rightᵀ`. With `lower_only`, what lies above the diagonal is undefined.
 
     The operands are (n + SPARE_ROWS, a multiple of WIDTH). Their long rows suit dot products as

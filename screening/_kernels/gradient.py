@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Buffer, Pointer, inlined
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import claim, raw, shift
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork
 
 from .integrals import EXPONENT_CUTOFF, HEADER, Library, evaluate, share_of
 
@@ -43,7 +43,7 @@ class Densities(NamedTuple):
 
 
 @inlined
-def _weight(D: Any, quartet: Any) -> Any:
+def _weight(D: Densities, quartet: tuple[int, ...]) -> Any:
     """A bound on Γ in the quartet."""
     (p, q, r, s), T, S = quartet, D.largest_total, D.largest_spin
     exchange = abs(D.exchange) * len(D.spins) * (S[p, r] * S[q, s] + S[p, s] * S[q, r])
@@ -51,18 +51,20 @@ def _weight(D: Any, quartet: Any) -> Any:
 
 
 @inlined
-def _turned(quartet: Any, first: int) -> Any:
+def _turned(quartet: tuple[int, ...], first: int) -> Any:
     """The same quartet with its shell number `first` in front, where libcint differentiates."""
     return quartet[first], quartet[first ^ 1], quartet[first ^ 2], quartet[first ^ 3]
 
 
 @inlined
-def _bound(shells: Any, quartet: Any) -> Any:
+def _bound(shells: Shells, quartet: tuple[int, ...]) -> Any:
     return shells.derivative_bounds[quartet[0], quartet[1]] * shells.bounds[quartet[2], quartet[3]]
 
 
 @inlined
-def _contract(block: Any, starts: Any, quartet: Any, D: Any) -> tuple[float, float, float]:
+def _contract(
+    block: Pointer, starts: Buffer, quartet: tuple[int, ...], D: Densities
+) -> tuple[float, float, float]:
     """Σ Γ (∇a b|cd)."""
     p, q, r, s = quartet
     n, T, size = len(D.total), raw(D.total), 1
@@ -87,7 +89,7 @@ def _contract(block: Any, starts: Any, quartet: Any, D: Any) -> tuple[float, flo
 
 
 @inlined
-def _inferred_atom(shells: Any, quartet: Any, weight: float, cutoff: float) -> int:
+def _inferred_atom(shells: Shells, quartet: tuple[int, ...], weight: float, cutoff: float) -> int:
     """The atom with the most derivatives above `cutoff`, or -1 if none has any."""
     best, most = -1, 0
     for shell in quartet:
@@ -102,18 +104,18 @@ def _inferred_atom(shells: Any, quartet: Any, weight: float, cutoff: float) -> i
 
 @parallel
 def accumulate(
-    work: Any,
-    shared: Any,
-    scratch: Any,
-    envs: Any,
-    pairs: Any,
-    cuts: Any,
-    shells: Any,
-    D: Any,
+    work: Work,
+    shared: Library,
+    scratch: Buffer,
+    envs: Buffer,
+    pairs: Buffer,
+    cuts: Buffer,
+    shells: Shells,
+    D: Densities,
     cutoff: float,
     negligible: float,
-    rows: Any,
-    out: Any,
+    rows: Buffer,
+    out: Buffer,
 ) -> None:
     """Add to `out[p - rows[1] + len(out)]`, (atoms, 3), the part of the quartets (p, q < cuts[p]).
 

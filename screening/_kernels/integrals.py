@@ -14,11 +14,11 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.emit import I32, I64, Emitter, operation
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.emit import I32, I64, Emitter, Kind, Typed, operation
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, Pointer, inlined
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import claim, raw, shift
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork
 
 LANES = 8
 """Rows in a panel of a store. Saved files depend on it."""
@@ -53,7 +53,7 @@ class PairTable(NamedTuple):
 
 
 @operation(lambda library, scratch, quartet: types.boolean)
-def evaluate(e: Emitter, kind: Any, library: Any, scratch: Any, quartet: Any) -> Any:
+def evaluate(e: Emitter, kind: Kind, library: Typed, scratch: Typed, quartet: Typed) -> Any:
     """Put the integrals of four shells at `scratch[HEADER:]`, and return False if all are zero.
 
     A three-centre function ignores the last shell. The C function's arguments are
@@ -81,13 +81,13 @@ def evaluate(e: Emitter, kind: Any, library: Any, scratch: Any, quartet: Any) ->
 
 
 @inlined
-def _evaluate(library: Any, scratch: Any, bra: Any, ket: Any) -> Any:
+def _evaluate(library: Library, scratch: Pointer, bra: Pointer, ket: Pointer) -> Any:
     """`evaluate`, where `bra` and `ket` point at two shell numbers each."""
     return evaluate(library, scratch, (bra[0], bra[1], ket[0], ket[1]))
 
 
 @inlined
-def share_of(shells: Any, p: int, q: int) -> float:
+def share_of(shells: Pointer, p: int, q: int) -> float:
     """One over the number of ways in which the quartet coincides with its own permutations."""
     bra = 0.5 if shells[2 * p] == shells[2 * p + 1] else 1.0
     ket = 0.5 if shells[2 * q] == shells[2 * q + 1] else 1.0
@@ -96,7 +96,13 @@ def share_of(shells: Any, p: int, q: int) -> float:
 
 @parallel
 def diagonal(
-    work: Any, library: Any, scratch: Any, shells: Any, sizes: Any, axes: int, out: Any
+    work: Work,
+    library: Library,
+    scratch: Buffer,
+    shells: Buffer,
+    sizes: Buffer,
+    axes: int,
+    out: Buffer,
 ) -> None:
     """`out[p]` = the largest |(ab|ab)| of the pair `shells[p]`, which has `sizes[p]` products.
 
@@ -118,7 +124,13 @@ def diagonal(
 
 @parallel
 def fill(
-    work: Any, library: Any, scratch: Any, pairs: Any, band: Any, panels: Any, rows: Any
+    work: Work,
+    library: Library,
+    scratch: Buffer,
+    pairs: PairTable,
+    band: Arrays,
+    panels: Any,
+    rows: Buffer,
 ) -> None:
     """Write the quartets (p, band[0][p] <= q < band[1][p]) into zeroed `staircase.Panels`.
 
@@ -152,7 +164,7 @@ def fill(
 
 
 @inlined
-def _weight(largest: Any, bra: Any, ket: Any, with_j: bool, with_k: bool) -> float:
+def _weight(largest: Buffer, bra: Pointer, ket: Pointer, with_j: bool, with_k: bool) -> float:
     """The largest element of a density that the quartet multiplies."""
     count, weights = len(largest), raw(largest)
     first, second = shift(weights, bra[0] * count), shift(weights, bra[1] * count)
@@ -164,7 +176,13 @@ def _weight(largest: Any, bra: Any, ket: Any, with_j: bool, with_k: bool) -> flo
 
 @parallel
 def count_weighted(
-    work: Any, pairs: Any, cuts: Any, largest: Any, cutoff: float, rows: Any, out: Any
+    work: Work,
+    pairs: PairTable,
+    cuts: Buffer,
+    largest: Buffer,
+    cutoff: float,
+    rows: tuple[int, int],
+    out: Buffer,
 ) -> None:
     """`out[p]` = how many quartets (p, q < cuts[p]) exceed `cutoff` in J or K, as in `contract`.
 
@@ -181,7 +199,14 @@ def count_weighted(
 
 
 @inlined
-def _add_coulomb(block: Any, share: float, rows: Any, columns: Any, d: Any, J: Any) -> None:
+def _add_coulomb(
+    block: Pointer,
+    share: float,
+    rows: tuple[int, int],
+    columns: tuple[int, int],
+    d: Pointer,
+    J: Pointer,
+) -> None:
     at = 0
     for column in range(columns[0], columns[1]):
         down, across = share * d[column], 0.0
@@ -194,7 +219,14 @@ def _add_coulomb(block: Any, share: float, rows: Any, columns: Any, d: Any, J: A
 
 @inlined
 def _add_exchange(
-    block: Any, share: float, rows: Any, columns: Any, ends: Any, n: int, D: Any, K: Any
+    block: Pointer,
+    share: float,
+    rows: tuple[int, int],
+    columns: tuple[int, int],
+    ends: Pointer,
+    n: int,
+    D: Pointer,
+    K: Pointer,
 ) -> None:
     at = 0
     for column in range(columns[0], columns[1]):
@@ -210,19 +242,19 @@ def _add_exchange(
 
 @parallel
 def contract(
-    work: Any,
+    work: Work,
     first_turn: int,
-    sums: Any,
+    sums: Buffer,
     turns: int,
-    library: Any,
-    scratch: Any,
-    pairs: Any,
-    band: Any,
-    cuts: Any,
-    functions: Any,
-    densities: Any,
-    packed: Any,
-    largest: Any,
+    library: Library,
+    scratch: Buffer,
+    pairs: PairTable,
+    band: Arrays,
+    cuts: Buffer,
+    functions: Buffer,
+    densities: Buffer,
+    packed: Buffer,
+    largest: Buffer,
     cutoff: float,
     with_j: bool,
     with_k: bool,

@@ -7,12 +7,12 @@ and multiplies it while it is in the cache, so `A` is read once and never copied
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Final, NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Buffer, Pointer, inlined
 from sparsekit.kernels.runtime.operands import for_kernels, split_panels
 from sparsekit.kernels.runtime.pool import get_num_threads, parallel, task_count
 from sparsekit.kernels.runtime.simd import (
@@ -31,7 +31,7 @@ from sparsekit.kernels.runtime.simd import (
     total,
     zeros,
 )
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork
 
 # Rows to a strip, in whole tiles. `B` is read once for each strip.
 _HEIGHT: Final = 96
@@ -50,19 +50,19 @@ _AHEAD: Final = 8
 class _Source(NamedTuple):
     """`A`, by its corner `A[:1, :1]` and its strides in elements, and its number of columns."""
 
-    corner: NDArray[Any]
+    corner: np.ndarray
     row_step: int
     column_step: int
     k: int
 
     @classmethod
-    def of(cls, A: NDArray[Any]) -> Self:
+    def of(cls, A: np.ndarray) -> Self:
         return cls(A[:1, :1], A.strides[0] // A.itemsize, A.strides[1] // A.itemsize, A.shape[1])
 
 
 def multiply(
-    A: NDArray[Any], columns: NDArray[np.int64], cuts: NDArray[np.int64], B: NDArray[Any]
-) -> NDArray[Any]:
+    A: np.ndarray, columns: NDArray[np.int64], cuts: NDArray[np.int64], B: np.ndarray
+) -> np.ndarray:
     """Row i of the result is `A[i, kept] @ B[kept]`, where `kept = columns[: cuts[i]]`."""
     B = for_kernels(B, np.promote_types(A.dtype, B.dtype))
     out = np.zeros((len(A), B.shape[1]), B.dtype)
@@ -79,7 +79,7 @@ def multiply(
 
 
 def bounds_hold(
-    A: NDArray[Any], by_row: NDArray[Any], by_column: NDArray[Any], level: float, limit: float
+    A: np.ndarray, by_row: np.ndarray, by_column: np.ndarray, level: float, limit: float
 ) -> bool:
     """Whether `abs(A[i, j]) <= limit` wherever `by_row[i] * by_column[j] <= level`."""
     if not A.size:
@@ -92,13 +92,19 @@ def bounds_hold(
     return not counts.any()
 
 
-def _aligned(A: NDArray[Any]) -> NDArray[Any]:
+def _aligned(A: np.ndarray) -> np.ndarray:
     return A if A.flags.aligned and not any(step % A.itemsize for step in A.strides) else A.copy()
 
 
 @parallel
 def _count_excess(
-    work: Any, A: Any, by_row: Any, by_column: Any, level: float, limit: float, counts: Any
+    work: Work,
+    A: _Source,
+    by_row: Buffer,
+    by_column: Buffer,
+    level: float,
+    limit: float,
+    counts: Buffer,
 ) -> None:
     task, tasks = fork(work)
     across, found = raw(by_column), 0
@@ -109,7 +115,14 @@ def _count_excess(
     counts[task] = found
 
 
-def _by_masking(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, out: Any) -> None:
+def _by_masking(
+    A: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    cuts: np.ndarray,
+    B: np.ndarray,
+    out: np.ndarray,
+) -> None:
     """With one vector there is too little arithmetic to hide a gathering behind."""
     k = A.shape[1]
     x, depths = np.zeros(k, B.dtype), np.zeros(k + REGISTER_BYTES, np.int32)
@@ -118,7 +131,14 @@ def _by_masking(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, out
     _masked_rows(task_count(len(rows) * k), _Source.of(A), rows, depths, x, out)
 
 
-def _by_gathering(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, out: Any) -> None:
+def _by_gathering(
+    A: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    cuts: np.ndarray,
+    B: np.ndarray,
+    out: np.ndarray,
+) -> None:
     if by_columns := 0 < abs(A.strides[0]) < abs(A.strides[1]):
         # A strip's rows must then be neighbours, to share cache lines.
         rows = np.lexsort((-cuts, np.arange(len(A)) // _HEIGHT))
@@ -139,7 +159,9 @@ def _by_gathering(A: NDArray[Any], rows: Any, columns: Any, cuts: Any, B: Any, o
 
 
 @parallel
-def _masked_rows(work: Any, A: Any, rows: Any, depths: Any, x: Any, out: Any) -> None:
+def _masked_rows(
+    work: Work, A: _Source, rows: Buffer, depths: Buffer, x: Buffer, out: Buffer
+) -> None:
     """`out = A x`, where column j is kept by the first `depths[j]` of `rows`."""
     task, tasks = fork(work)
     kept_by, vector, target = raw((depths, x, out))
@@ -154,7 +176,9 @@ def _masked_rows(work: Any, A: Any, rows: Any, depths: Any, x: Any, out: Any) ->
 
 
 @inlined
-def _gather_by_rows(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, pitch: int) -> None:
+def _gather_by_rows(
+    A: _Source, rows: Pointer, columns: Pointer, ends: Pointer, buffer: Pointer, pitch: int
+) -> None:
     """`buffer[r, c] = A[rows[r], columns[c]]` for `c < ends[r]`, which fall."""
     for r in range(_HEIGHT):
         row, target = shift(raw(A.corner), rows[r] * A.row_step), shift(buffer, r * pitch)
@@ -168,7 +192,9 @@ def _gather_by_rows(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, pit
 
 
 @inlined
-def _gather_by_columns(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, pitch: int) -> None:
+def _gather_by_columns(
+    A: _Source, rows: Pointer, columns: Pointer, ends: Pointer, buffer: Pointer, pitch: int
+) -> None:
     """The same, for an `A` that lies column by column."""
     height = _HEIGHT
     for c in range(ends[0]):
@@ -185,18 +211,18 @@ def _gather_by_columns(A: Any, rows: Any, columns: Any, ends: Any, buffer: Any, 
 def _gathered_strips(tile_rows: int, registers: int) -> Callable[..., None]:
     @parallel
     def gathered_strips(
-        work: Any,
-        A: Any,
+        work: Work,
+        A: _Source,
         by_columns: bool,
-        columns: Any,
-        rows: Any,
-        cuts: Any,
+        columns: Buffer,
+        rows: Buffer,
+        cuts: Buffer,
         width: int,
-        buffers: Any,
-        buffer_ends: Any,
-        counter: Any,
-        panels: Any,
-        out: Any,
+        buffers: Buffer,
+        buffer_ends: Buffer,
+        counter: Buffer,
+        panels: Buffer,
+        out: Buffer,
     ) -> None:
         """Add to `out`, a tile of `tile_rows` by `registers` at a time. A strip's `cuts` fall.
 

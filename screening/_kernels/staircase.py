@@ -12,8 +12,8 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.emit import I64, Emitter, Vector, operation
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.emit import I64, Emitter, Kind, Typed, Vector, operation
+from sparsekit.kernels.runtime.jit import Buffer, Pointer, inlined
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import (
     fma,
@@ -26,7 +26,7 @@ from sparsekit.kernels.runtime.simd import (
     total,
     zeros,
 )
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork
 
 from .integrals import LANES
 
@@ -59,22 +59,22 @@ def scratch_size(n: int) -> int:
 
 
 @inlined
-def _add(sums: Any, at: int, x: Any, factors: Any, factors_at: int) -> None:
+def _add(sums: Pointer, at: int, x: Vector, factors: Pointer, factors_at: int) -> None:
     factor = load(factors, factors_at, x, LANES)
     store(sums, at, fma(x, factor, load(sums, at, x, LANES)), LANES)
 
 
 @inlined
 def _sweep(
-    values: Any,
+    values: Pointer,
     start: int,
     stop: int,
-    ends: Any,
-    d: Any,
-    J: Any,
-    strips: Any,
-    d_rows: Any,
-    j_rows: Any,
+    ends: Pointer,
+    d: Pointer,
+    J: Pointer,
+    strips: Pointer,
+    d_rows: Vector,
+    j_rows: Vector,
     with_k: bool,
 ) -> Any:
     """Take in the columns from `start` to `stop`, and return the new `j_rows`."""
@@ -95,7 +95,7 @@ def _sweep(
 
 
 @operation(lambda strips: types.void)
-def _transpose(e: Emitter, kind: Any, strips: Any) -> None:
+def _transpose(e: Emitter, kind: Kind, strips: Typed) -> None:
     """Transpose the `LANES` vectors that lie `_STRIP` apart, by swapping ever smaller corners."""
     pointer, lanes = Vector(types.float64, LANES).llvm.as_pointer(), range(LANES)
     places = [
@@ -111,7 +111,7 @@ def _transpose(e: Emitter, kind: Any, strips: Any) -> None:
 
 
 @inlined
-def _open_strips(strips: Any, ends: Any, D: Any, n: int) -> None:
+def _open_strips(strips: Pointer, ends: Pointer, D: Pointer, n: int) -> None:
     """Copy in the rows of `D` that a panel's functions name, and clear the sums."""
     nothing = zeros(strips, LANES)
     for k in range(0, n, LANES):
@@ -125,7 +125,7 @@ def _open_strips(strips: Any, ends: Any, D: Any, n: int) -> None:
 
 
 @inlined
-def _close_strips(strips: Any, ends: Any, K: Any, n: int) -> None:
+def _close_strips(strips: Pointer, ends: Pointer, K: Pointer, n: int) -> None:
     """Add the sums to the rows of `K` that a panel's functions name."""
     like = zeros(strips, LANES)
     for k in range(0, n, LANES):
@@ -139,15 +139,15 @@ def _close_strips(strips: Any, ends: Any, K: Any, n: int) -> None:
 
 @parallel
 def contract(
-    work: Any,
+    work: Work,
     first_turn: int,
-    sums: Any,
+    sums: Buffer,
     turns: int,
-    panels: Any,
-    functions: Any,
-    density: Any,
-    packed: Any,
-    scratch: Any,
+    panels: Panels,
+    functions: Buffer,
+    density: Buffer,
+    packed: Buffer,
+    scratch: Buffer,
     with_k: bool,
 ) -> None:
     """Add to `sums[task]`, of length m + n², half of J by product and then half of K.
@@ -181,7 +181,9 @@ def contract(
 
 
 @parallel
-def expand(work: Any, panels: Any, places: Any, owners: Any, weights: Any, out: Any) -> None:
+def expand(
+    work: Work, panels: Panels, places: Buffer, owners: Buffer, weights: Buffer, out: Buffer
+) -> None:
     """Write the integrals into `out`, a zeroed lower triangle over the products a >= b.
 
     Row r is the product `places[r]`, or -1 if a < b, of the shell pair `owners[r]`. `weights[r]`

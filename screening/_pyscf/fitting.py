@@ -50,7 +50,7 @@ class ScreenedDF(df.DF):  # type: ignore[misc]
         return self._expanded
 
     @_cderi.setter
-    def _cderi(self, value: Any) -> None:
+    def _cderi(self, value: object) -> None:
         self.__dict__["_cderi"], self._tensor, self._expanded = value, None, None
 
     def build(self) -> Self:

@@ -73,9 +73,9 @@ def _is_known(gradients: Any) -> bool:
     return all(getattr(method, "__module__", None) in _KNOWN for method in methods)
 
 
-def _zeros(mol: Any, dm: Any, *_: Any, **__: Any) -> Any:
+def _zeros(mol: Any, dm: Any, *_: object, **__: object) -> Any:
     return np.zeros((*dm.shape[:-2], 3, *dm.shape[-2:]))
 
 
-def _two_zeros(mol: Any, dm: Any, *_: Any, **__: Any) -> Any:
+def _two_zeros(mol: Any, dm: Any, *_: object, **__: object) -> Any:
     return _zeros(mol, dm), _zeros(mol, dm)

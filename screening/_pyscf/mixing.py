@@ -5,7 +5,7 @@ from typing import Any
 from sparsekit._core.extras import require
 
 
-def reduce_mixed(instance: Any, protocol: Any) -> tuple[Any, ...]:
+def reduce_mixed(instance: Any, protocol: object) -> tuple[Any, ...]:
     """A mixin's `__reduce_ex__`. Pickle finds classes by name, and a mixed one has none."""
     return _blank, (_recipe(type(instance)),), instance.__getstate__()
 

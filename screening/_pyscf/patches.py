@@ -26,14 +26,14 @@ class _Rebinding:
         self._original, self._name = original, name
         self._done: dict[int, Any] = {id(original): copy}
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: object) -> Any:
         """`value` itself, if it does not lead to the original."""
         if id(value) not in self._done:
             self._done[id(value)] = value  # A function may refer to itself.
             self._done[id(value)] = self._rebound(value)
         return self._done[id(value)]
 
-    def _rebound(self, value: Any) -> Any:
+    def _rebound(self, value: object) -> Any:
         if isinstance(value, MethodType):
             parts = self.of(value.__func__), self.of(value.__self__)
             return value if _same(parts, (value.__func__, value.__self__)) else MethodType(*parts)

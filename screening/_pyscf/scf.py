@@ -113,7 +113,7 @@ class Screened(_MeanField):  # type: ignore[misc]
         return self._screening.eri_for(self) if own is None and is_exact else own
 
     @_eri.setter
-    def _eri(self, value: Any) -> None:
+    def _eri(self, value: object) -> None:
         self.__dict__["_eri"] = value
         self._screening.free_eri()
 
@@ -198,7 +198,12 @@ class Screened(_MeanField):  # type: ignore[misc]
         return J, K
 
     def _energy_loss(
-        self, sizes: Any, omega: float | None, is_fitted: bool, coulomb: float, exchange: float
+        self,
+        sizes: np.ndarray,
+        omega: float | None,
+        is_fitted: bool,
+        coulomb: float,
+        exchange: float,
     ) -> float:
         """Integrals of the user's own are not screened, and lose nothing."""
         if is_fitted:
@@ -263,7 +268,7 @@ def _by_spin_blocks(store: Store, dm: Any, with_j: bool, with_k: bool) -> Any:
     dm = density_stack("dm", dm, 2 * store.nao)
     dm = dm.astype(np.result_type(dm, np.float64), copy=False)
 
-    def of_blocks(_mol: Any, blocks: Any, *_: Any) -> Any:
+    def of_blocks(_mol: Any, blocks: Any, *_: object) -> Any:
         return store.get_jk(blocks, 0, with_j, with_k)
 
     return require("pyscf.scf.ghf").get_jk(None, dm, 0, with_j, with_k, of_blocks)

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from sparsekit._core.memory import require_memory
 from sparsekit._core.operator import Operator
 from sparsekit.kernels import get_backend
+from sparsekit.kernels.indexing import offsets_of
 
-from .._arguments import count, density_stack, finite, running_total
+from .._arguments import count, density_stack, finite
 from .._kernels.integrals import LANES
 from .._kernels.staircase import Panels
 from .._staircase import Pairs
@@ -43,7 +44,7 @@ class Coulomb:
     """
 
     def __init__(
-        self, pairs: Pairs, panels: Panels, device: object, dtype: Any, blocksize: int
+        self, pairs: Pairs, panels: Panels, device: object, dtype: DTypeLike, blocksize: int
     ) -> None:
         backend, blocksize = get_backend(device), count("blocksize", blocksize)
         self._pairs, self._dtype = pairs, np.dtype(np.float64 if dtype is None else dtype)
@@ -59,7 +60,7 @@ class Coulomb:
         matrix = _as_blocks(panels, blocksize, self._dtype)
         self.operator = Operator(matrix, device, layout="bsr")
 
-    def pack(self, dm: Any) -> NDArray[Any]:
+    def pack(self, dm: ArrayLike) -> np.ndarray:
         """Return real densities, (nao, nao) or (count, nao, nao), as a vector or as columns."""
         dm = density_stack("dm", dm, self._pairs.starts[-1])
         if dm.ndim > 3 or dm.dtype.kind == "c":
@@ -72,7 +73,7 @@ class Coulomb:
         vectors[: len(packed)] = packed
         return vectors
 
-    def unpack(self, product: Any) -> NDArray[Any]:
+    def unpack(self, product: ArrayLike) -> np.ndarray:
         """Return J from ``operator @ pack(dm)``, in the shape of `dm` and the operator's type."""
         sums = finite("product", product)
         if sums.ndim not in (1, 2) or len(sums) != self.operator.shape[0]:
@@ -82,7 +83,7 @@ class Coulomb:
             )
         return self._pairs.unpack(sums.T)
 
-    def get_j(self, dm: Any) -> NDArray[Any]:
+    def get_j(self, dm: ArrayLike) -> np.ndarray:
         """Return J for a density or a stack of them, real or complex, in one product each way."""
         dm = density_stack("dm", dm, self._pairs.starts[-1])
         stack = dm.reshape(-1, *dm.shape[-2:])
@@ -92,7 +93,7 @@ class Coulomb:
         return self.unpack(self.operator @ self.pack(stack)).reshape(dm.shape)
 
 
-def _as_blocks(panels: Panels, size: int, dtype: np.dtype[Any]) -> Any:
+def _as_blocks(panels: Panels, size: int, dtype: np.dtype) -> Any:
     """A complete store's triangle plus its transpose, as a SciPy BSR array."""
     widths = (np.diff(panels.double_starts) + np.diff(panels.single_starts)) // LANES
     per_block = size // LANES
@@ -103,7 +104,7 @@ def _as_blocks(panels: Panels, size: int, dtype: np.dtype[Any]) -> Any:
     last = np.zeros(len(reach) + 1, np.int64)
     np.maximum.at(last, reach, np.arange(1, len(reach) + 1))
     lengths = np.maximum(reach, np.maximum.accumulate(last[::-1])[::-1][1:])
-    indptr = running_total(lengths)
+    indptr = offsets_of(lengths)
     remedy = "use float32 or a larger threshold, or get_jk, which needs no copy"
     require_memory(_COPIES * int(indptr[-1]) * size**2 * dtype.itemsize, "the Operator", remedy)
     data = np.zeros((indptr[-1], size, size), dtype)

@@ -7,10 +7,10 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit.kernels.indexing import offsets_of, rows_of
 from sparsekit.kernels.runtime.operands import cache_aligned
 from sparsekit.kernels.runtime.pool import get_num_threads
 
-from .._arguments import running_total
 from .._basis import Basis, Evaluator
 from .._bounds import block_sizes
 from .._kernels import integrals, staircase
@@ -70,7 +70,7 @@ class Engine:
         panels = empty_panels(layout)
         if not layout.nbytes:
             return panels
-        evaluator, done = self._evaluator(), running_total(layout.counts)
+        evaluator, done = self._evaluator(), offsets_of(layout.counts)
         start, end, tasks = 0, int(np.searchsorted(done, done[-1])), self._tasks
         tables = evaluator.library, evaluator.scratch(tasks), self.pairs.table, layout.band
         while start < end:
@@ -108,7 +108,7 @@ class Engine:
     def expand(self, panels: Panels) -> NDArray[np.float64]:
         """The integrals in `panels` as one array with eightfold symmetry, zero where absent."""
         pairs, products = self.pairs, math.comb(self._n + 1, 2)
-        owners = np.repeat(np.arange(len(pairs)), np.diff(pairs.offsets))
+        owners = rows_of(pairs.offsets)
         a, b = pairs.functions[: len(owners)].T.astype(np.int64)
         places = np.where(a >= b, a * (a + 1) // 2 + b, -1)
         weights = np.where(np.equal(*pairs.shells.T), 2.0, 1.0)[owners]

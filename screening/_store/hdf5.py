@@ -116,7 +116,7 @@ class Reader:
                 _copy_band(source, panels, *map(pairs.row_lengths, wanted.band))
         return panels
 
-    def _dataset(self, name: str, dtype: np.dtype[Any], size: int) -> Any:
+    def _dataset(self, name: str, dtype: np.dtype, size: int) -> Any:
         dataset = self._file[name]
         if dataset.shape != (size,) or dataset.dtype.char != dtype.char:
             raise ValueError(
@@ -126,7 +126,7 @@ class Reader:
         return dataset
 
 
-def _copy_band(source: Panels, target: Panels, starts: NDArray[Any], stops: NDArray[Any]) -> None:
+def _copy_band(source: Panels, target: Panels, starts: np.ndarray, stops: np.ndarray) -> None:
     """Copy a panel at a time, of each row only the columns from `starts` up to `stops`."""
     for panel in np.flatnonzero((starts < stops).any(1)).tolist():
         doubles, singles = target.columns(panel)
@@ -136,7 +136,7 @@ def _copy_band(source: Panels, target: Panels, starts: NDArray[Any], stops: NDAr
         doubles[...], singles[...] = values[: len(doubles)], values[len(doubles) :]
 
 
-def _as_path(path: Any) -> Path:
+def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}; expected the name of a file")
     return Path(path).expanduser()

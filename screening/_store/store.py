@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sparsekit._core.memory import available_memory
 from sparsekit._core.progress import progress_bar
@@ -92,7 +92,7 @@ class Store:
         return self._engine.basis.difference(Basis.of(mol, self.omega)) is None
 
     def get_jk(
-        self, dm: Any, hermi: int = 0, with_j: bool = True, with_k: bool = True
+        self, dm: ArrayLike, hermi: int = 0, with_j: bool = True, with_k: bool = True
     ) -> tuple[Any, Any]:
         """Return ``J[k, l] = Σ (ij|kl) dm[j, i]`` and ``K[i, l] = Σ (ij|kl) dm[j, k]``.
 
@@ -128,7 +128,7 @@ class Store:
                     K[index] += unit * (half + sign * half.T)
         return J, K
 
-    def error_bound(self, dm: Any) -> float:
+    def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of every element of what `get_jk` gives for `dm`."""
         dm = density_stack("dm", dm, self.nao)
         losses = self._losses(dm)
@@ -201,7 +201,7 @@ class Store:
         """The stored integrals as ``mol.intor("int2e", aosym="s8")`` lays them out."""
         return self._engine.expand(self._panels)
 
-    def _losses(self, dm: NDArray[Any], calls: int = 1) -> Losses:
+    def _losses(self, dm: np.ndarray, calls: int = 1) -> Losses:
         """Those of J and K for `dm`, if they are the sums of so many calls of `get_jk`."""
         losses = Losses(self._bounds, self._engine.basis.starts, dm)
         losses.add_below(self.threshold)
@@ -212,7 +212,7 @@ class Store:
         return losses
 
     def _parts(
-        self, dm: NDArray[Any], hermi: int, with_k: bool
+        self, dm: np.ndarray, hermi: int, with_k: bool
     ) -> Iterator[tuple[tuple[int, ...], complex, int, NDArray[np.float64]]]:
         """Split densities into real symmetric and antisymmetric matrices, which kernels take.
 

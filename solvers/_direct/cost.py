@@ -3,13 +3,14 @@
 The rates were measured on a Zen 5 core with AVX-512.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from sparsekit.kernels.arrays import HostMatrix, csr_array
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.indexing import rows_of
+from sparsekit.kernels.runtime.jit import Buffer, compiled
 from sparsekit.kernels.runtime.pool import get_num_threads
 from sparsekit.kernels.runtime.simd import raw
 
@@ -75,7 +76,7 @@ def _unshuffled(matrix: HostMatrix) -> HostMatrix:
     n = matrix.shape[0]
     if 2 * np.count_nonzero(matrix.diagonal()) >= n or not matrix.nnz:
         return matrix
-    owners, sizes = np.repeat(np.arange(n), np.diff(matrix.indptr)), np.abs(matrix.data)
+    owners, sizes = rows_of(matrix.indptr), np.abs(matrix.data)
     peaks, places = np.zeros(n), np.zeros(n, matrix.indices.dtype)
     np.maximum.at(peaks, owners, sizes)
     is_peak = sizes == peaks[owners]
@@ -85,7 +86,7 @@ def _unshuffled(matrix: HostMatrix) -> HostMatrix:
     return graph + graph.T
 
 
-def supernodal_cost(n: int, size: Size, dtype: np.dtype[Any], sides: int) -> Cost:
+def supernodal_cost(n: int, size: Size, dtype: np.dtype, sides: int) -> Cost:
     """With one side for a symmetric or Hermitian matrix, and two for any other."""
     words, speed_up = dtype.itemsize // 8, get_num_threads() ** 0.8
     flops, nbytes = sides * words**2 * size.flops, sides * dtype.itemsize * size.entries
@@ -121,7 +122,13 @@ def dissected(matrix: HostMatrix) -> Size:
 
 @compiled
 def _search(
-    indices: Any, indptr: Any, longest: int, levels: Any, queue: Any, widths: Any, depths: Any
+    indices: Buffer,
+    indptr: Buffer,
+    longest: int,
+    levels: Buffer,
+    queue: Buffer,
+    widths: Buffer,
+    depths: Buffer,
 ) -> None:
     """Number the `levels` from 1, one component after another.
 

@@ -1,10 +1,9 @@
 """What a direct solver offers: the analysis of a pattern, and the factors of values on it."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
 
@@ -48,7 +47,7 @@ class Factors(ABC):
     analysis: "Analysis | None" = None
     """The one that they follow, if any. It is new where the earlier one did not suit the values."""
 
-    def solve(self, b: NDArray[Any], trans: Trans = "N") -> NDArray[Any]:
+    def solve(self, b: np.ndarray, trans: Trans = "N") -> np.ndarray:
         """New rows in double precision: the `x` of `A x = b`, `Aᵀ x = b` or `Aᴴ x = b` for each.
 
         `b` is one vector, or k of them as the rows of a (k, n) array.
@@ -64,7 +63,7 @@ class Factors(ABC):
         return np.reshape(x, b.shape)
 
     @abstractmethod
-    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         """`solve` for (k, n) rows, which are real if the factors are."""
 
 
@@ -74,7 +73,7 @@ class Transposed(Factors):
     def __init__(self, factors: Factors) -> None:
         self._factors, self.is_real, self.perturbed = factors, factors.is_real, factors.perturbed
 
-    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         return self._factors._substitute(b, not transposed)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.csgraph import maximum_flow, min_weight_full_bipartite_matching
 
 from sparsekit.kernels.arrays import HostMatrix, with_data
+from sparsekit.kernels.indexing import rows_of
 
 
 def can_fill_diagonal(matrix: HostMatrix) -> bool:
@@ -19,7 +19,7 @@ def can_fill_diagonal(matrix: HostMatrix) -> bool:
     return bool(_largest_matching(matrix).flow_value == matrix.shape[0])
 
 
-def match_large_entries(matrix: HostMatrix) -> NDArray[Any] | None:
+def match_large_entries(matrix: HostMatrix) -> np.ndarray | None:
     """The order of rows that gives the diagonal its largest product, if any order fills it.
 
     `matrix` has no stored zero, and no entry much above 1.
@@ -29,7 +29,7 @@ def match_large_entries(matrix: HostMatrix) -> NDArray[Any] | None:
     return cheapest_rows(costs.tocsr())
 
 
-def cheapest_rows(costs: HostMatrix) -> NDArray[Any] | None:
+def cheapest_rows(costs: HostMatrix) -> np.ndarray | None:
     """A row for each column, with the least sum of the positive CSR `costs`, or else None."""
     n, matching = costs.shape[0], _largest_matching(costs)
     if matching.flow_value < n:
@@ -37,7 +37,7 @@ def cheapest_rows(costs: HostMatrix) -> NDArray[Any] | None:
     flow, rows = matching.flow[:n].tocoo(), np.empty(n, int)
     rows[flow.col[flow.data > 0] - n] = flow.row[flow.data > 0]
     # SciPy first runs its slow matching, which ends at once if each row lists a partner first.
-    owners = np.repeat(np.arange(n), np.diff(costs.indptr))
+    owners = rows_of(costs.indptr)
     order = np.argsort(2 * owners + (rows[costs.indices] != owners), kind="stable")
     arrays = costs.data[order], costs.indices[order], costs.indptr
     rows, columns = min_weight_full_bipartite_matching(scipy.sparse.csr_array(arrays, costs.shape))

@@ -8,10 +8,10 @@ from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.linalg import spilu, splu
 
 from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.indexing import rows_of
 
 from .interface import Factors
 from .matching import can_fill_diagonal, match_large_entries
@@ -34,12 +34,12 @@ class _ScaledFactors(Factors):
 
     lu: Any
     perturbed: bool
-    row_scales: NDArray[Any]
-    column_scales: NDArray[Any]
-    order: NDArray[Any] | slice
+    row_scales: np.ndarray
+    column_scales: np.ndarray
+    order: np.ndarray | slice
     is_real: bool
 
-    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         with calling_superlu():
             if not transposed:
                 x = self.lu.solve((b * self.row_scales)[:, self.order].T).T
@@ -79,7 +79,7 @@ def incomplete_factors(matrix: HostMatrix, drop_tol: float, fill_factor: float) 
 
 
 def _factor_or_shift(
-    columns: Any,
+    columns: HostMatrix,
     factor: Callable[[Any], Any],
     factor_shifted: Callable[[Any, Any], Any],
     shifts: Iterable[float],
@@ -110,16 +110,16 @@ def _suits_symmetric_mode(rows: HostMatrix, scaled: HostMatrix) -> bool:
     )
 
 
-def _lu(columns: Any) -> Any:
+def _lu(columns: HostMatrix) -> Any:
     return splu(columns, diag_pivot_thresh=0.1, panel_size=_panel_size(columns))
 
 
-def _symmetric_lu(columns: Any) -> Any:
+def _symmetric_lu(columns: HostMatrix) -> Any:
     options = {"panel_size": _panel_size(columns), "options": {"SymmetricMode": True}}
     return splu(columns, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01, **options)
 
 
-def _steady_lu(columns: Any, shift: Any = None) -> Any:
+def _steady_lu(columns: HostMatrix, shift: HostMatrix | None = None) -> Any:
     """Raises `RuntimeError`, as a zero pivot does, if a solution runs off along a null vector."""
     factors = _lu(columns if shift is None else columns + shift)
     image = columns @ np.random.default_rng(0).random(columns.shape[0])
@@ -128,7 +128,7 @@ def _steady_lu(columns: Any, shift: Any = None) -> Any:
     return factors
 
 
-def _singular_lu(columns: Any, shift: Any) -> Any:
+def _singular_lu(columns: HostMatrix, shift: HostMatrix) -> Any:
     """Factors to stand in for those that `columns` does not have."""
     # A shift serves unless the eigenvalue 0 is defective, as only an asymmetric matrix's can be.
     with suppress(RuntimeError), calling_superlu():
@@ -142,25 +142,25 @@ class _DampedLeastSquares:
     It factors `[[δ I, A], [Aᴴ, −δ I]]`, whose condition number is about `1 / δ` at any rank.
     """
 
-    def __init__(self, A: Any) -> None:
+    def __init__(self, A: HostMatrix) -> None:
         damping = _DAMPING * scipy.sparse.eye_array(A.shape[0])
         blocks = [[damping, A], [A.T.conj(), -damping]]
         self._lu = _lu(scipy.sparse.block_array(blocks, format="csc"))
 
-    def solve(self, b: NDArray[Any], trans: str = "N") -> NDArray[Any]:
+    def solve(self, b: np.ndarray, trans: str = "N") -> np.ndarray:
         if trans == "N":
             return np.asarray(self._lu.solve(np.concatenate([b, np.zeros_like(b)]))[len(b) :])
         both = self._lu.solve(np.concatenate([np.zeros_like(b), b.conj()]))
         return np.asarray(both[: len(b)].conj())
 
 
-def _panel_size(columns: Any) -> int | None:
+def _panel_size(columns: HostMatrix) -> int | None:
     """SuperLU works on 20 dense columns at a time, which for 10⁷ rows would take over 3 GB."""
     n: int = columns.shape[0]
     return None if n <= 10**6 else max(1, 20 * 10**6 // n)
 
 
-def _equilibrate(matrix: HostMatrix) -> tuple[Any, NDArray[Any], NDArray[Any]]:
+def _equilibrate(matrix: HostMatrix) -> tuple[Any, np.ndarray, np.ndarray]:
     """`R A C` as CSC with no stored zeros, and R and C, such that each row and column peaks near 1.
 
     This is the iteration of D. Ruiz, report RAL-TR-2001-034, which keeps symmetry. It runs on the
@@ -169,7 +169,7 @@ def _equilibrate(matrix: HostMatrix) -> tuple[Any, NDArray[Any], NDArray[Any]]:
     scaled, n = matrix.tocsc(), matrix.shape[0]
     if not scaled.data.all():
         scaled.eliminate_zeros()
-    places = scaled.indices.astype(np.intp), np.repeat(np.arange(n), np.diff(scaled.indptr))
+    places = scaled.indices.astype(np.intp), rows_of(scaled.indptr)
     sizes, powers = np.frexp(np.abs(scaled.data))[1], np.zeros((2, n), np.int32)
     empty = -(1 << 31)
     for _ in range(_MOST_SCALING_ROUNDS):

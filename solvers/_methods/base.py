@@ -24,7 +24,7 @@ class Context(NamedTuple):
     backend: Backend
     A: Action
     M: Callable[[int], Action] | None
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     restart: int
 
 
@@ -57,7 +57,7 @@ class Krylov(ABC):
         M: Action | None,
         r: Vectors,
         shape: tuple[int, int],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
     ) -> None:
         self.backend, self.A, self.M, self.r = backend, A, M, r
         self.shape, self.dtype, self.eps = shape, dtype, float(np.finfo(dtype).eps)
@@ -76,7 +76,10 @@ class Krylov(ABC):
 
     def fuse(self, goal: float) -> FusedSteps | None:
         """The same steps, down to a residual of `goal`, if the device has a quicker form."""
-        return None
+        if not self.fusable:
+            return None
+        packed, diagonal = self.fusable
+        return packed.fuse(self.name, self.x, self.r, diagonal, goal)
 
     @abstractmethod
     def read(self, step: Step, column: int) -> tuple[float, Status | None]:

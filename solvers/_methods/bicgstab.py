@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from math import sqrt
 
 from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import FusedSteps
 
 from .._result import Status
 from .base import Krylov, Step
@@ -17,12 +16,6 @@ class BiCGSTAB(Krylov):
     """Six vectors, and two more with a preconditioner. A step takes two products."""
 
     name = "bicgstab"
-
-    def fuse(self, goal: float) -> FusedSteps | None:
-        if not self.fusable:
-            return None
-        packed, diagonal = self.fusable
-        return packed.fuse_bicgstab(self.x, self.r, diagonal, goal)
 
     def steps(self) -> Iterator[tuple[Array, ...]]:
         backend, A, x, r = self.backend, self.A, self.x, self.r

@@ -8,7 +8,6 @@ from math import sqrt
 from typing import Any
 
 from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import FusedSteps
 
 from .._result import Status
 from .base import Krylov, Step
@@ -28,12 +27,6 @@ class CG(Krylov):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._signs: dict[int, tuple[bool, bool]] = {}
-
-    def fuse(self, goal: float) -> FusedSteps | None:
-        if not self.fusable:
-            return None
-        packed, diagonal = self.fusable
-        return packed.fuse_cg(self.x, self.r, diagonal, goal)
 
     def steps(self) -> Iterator[tuple[Array, ...]]:
         backend, A, M, x, r = self.backend, self.A, self.M, self.x, self.r

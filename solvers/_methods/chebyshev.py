@@ -83,7 +83,7 @@ class Polynomial:
         interval: tuple[float, float],
         degree: int,
         shape: tuple[int, int],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
     ) -> None:
         self._backend, self._A, self._D = backend, A, D
         self._r, self._p, self._q = (backend.zeros(*shape, dtype) for _ in range(3))

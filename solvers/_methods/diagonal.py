@@ -13,7 +13,7 @@ from .._rows import Rows, adopted
 class Diagonal:
     """`diagonal` holds the entries, as `Vectors` with k = 1."""
 
-    def __init__(self, backend: Backend, entries: Rows, dtype: np.dtype[Any]) -> None:
+    def __init__(self, backend: Backend, entries: Rows, dtype: np.dtype) -> None:
         self._backend = backend
         self.diagonal = adopted(backend, entries[None], dtype)
 

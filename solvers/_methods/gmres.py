@@ -11,7 +11,6 @@ from math import hypot, sqrt
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array, Vectors
 from sparsekit.kernels.interface import FusedCycles, FusedSteps
@@ -118,7 +117,7 @@ class GMRES(Krylov):
     def _normalise(self, v: Vectors, squares: Array) -> None:
         self.backend.axpby(v, (self.backend.ratio(1, squares**0.5), v))
 
-    def _weights(self) -> NDArray[Any]:
+    def _weights(self) -> np.ndarray:
         """Those of the basis in the best correction so far."""
         longest = max(map(len, self._problems), default=0)
         weights = np.zeros((self.shape[0], longest), self.dtype)

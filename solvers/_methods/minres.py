@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from math import sqrt
 
 from sparsekit.kernels.arrays import Array
-from sparsekit.kernels.interface import FusedSteps
 
 from .._result import Status
 from .base import Krylov, Step
@@ -22,12 +21,6 @@ class MINRES(Krylov):
 
     name = "minres"
     needs_hermitian = needs_positive_preconditioner = stays_with_jacobi = True
-
-    def fuse(self, goal: float) -> FusedSteps | None:
-        if not self.fusable:
-            return None
-        packed, diagonal = self.fusable
-        return packed.fuse_minres(self.x, self.r, diagonal, goal)
 
     def steps(self) -> Iterator[tuple[Array, ...]]:
         backend, A, M, x, r = self.backend, self.A, self.M, self.x, self.r

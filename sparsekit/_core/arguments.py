@@ -35,7 +35,7 @@ def checked_matrix(A: object) -> HostMatrix:
     return plain(matrix)
 
 
-def value_type(asked: Any, own: np.dtype[Any]) -> np.dtype[Any] | None:
+def value_type(asked: Any, own: np.dtype) -> np.dtype | None:
     """A caller's `dtype`, if any, for a matrix whose values are of type `own`."""
     if asked is None:
         return None
@@ -51,7 +51,7 @@ def value_type(asked: Any, own: np.dtype[Any]) -> np.dtype[Any] | None:
     return dtype
 
 
-def _remedy(A: Any) -> str:
+def _remedy(A: object) -> str:
     """What to do with an `A` that is no sparse matrix."""
     if hasattr(A, "to_scipy"):
         return "Convert it with A.to_scipy()"

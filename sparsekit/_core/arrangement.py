@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix, with_data
+from sparsekit.kernels.indexing import index_dtype
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Arrangement:
     """
 
     matrix: HostMatrix
-    slots: NDArray[Any] | None = None
+    slots: np.ndarray | None = None
 
     def converted(self, convert: Callable[[Any], HostMatrix]) -> "Arrangement":
         """Apply a SciPy conversion that only moves entries, learning how from numbered ones."""
         data = self.matrix.data
-        numbers = np.arange(data.size, dtype=np.int32 if data.size < 1 << 31 else np.int64)
+        numbers = np.arange(data.size, dtype=index_dtype(data.size))
         numbered = with_data(self.matrix, numbers.reshape(data.shape))
         numbered.has_canonical_format = True  # Keeps SciPy from summing duplicates.
         result = convert(numbered)
@@ -46,11 +46,11 @@ class Arrangement:
         indptr = np.searchsorted(blocks, np.arange(m // height + 1) * across)
         return self._then(scipy.sparse.bsr_array((data, blocks % across, indptr), (m, n)), slots)
 
-    def _then(self, matrix: HostMatrix, slots: NDArray[Any]) -> "Arrangement":
+    def _then(self, matrix: HostMatrix, slots: np.ndarray) -> "Arrangement":
         return Arrangement(matrix, slots if self.slots is None else slots[self.slots])
 
 
-def arrange(matrix: Any, layout: str, blocksize: Any) -> Arrangement:
+def arrange(matrix: HostMatrix, layout: str, blocksize: object) -> Arrangement:
     """A valid CSR, CSC, COO or BSR array in the format that `layout` and `blocksize` ask for."""
     if layout not in ("auto", "csr", "bsr"):
         raise ValueError(f"layout is {layout!r}; expected 'auto', 'csr' or 'bsr'")
@@ -68,17 +68,17 @@ def arrange(matrix: Any, layout: str, blocksize: Any) -> Arrangement:
     return result if blocksize is None else result.blocked(blocksize)
 
 
-def is_kept_as_stored(matrix: Any, layout: str, blocksize: Any) -> bool:
+def is_kept_as_stored(matrix: HostMatrix, layout: str, blocksize: object) -> bool:
     """Whether `arrange` would neither make blocks nor break them up."""
     return blocksize is None and layout in ("auto", own_layout(matrix))
 
 
-def own_layout(matrix: Any) -> str:
+def own_layout(matrix: HostMatrix) -> str:
     """The layout that keeps a matrix as it is stored, and so takes no search for a better one."""
     return "bsr" if matrix.format == "bsr" else "csr"
 
 
-def place(values: NDArray[Any], slots: NDArray[Any], size: int) -> NDArray[Any]:
+def place(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
     """`size` values, each the sum of those whose slot it is."""
     placed = np.zeros(size, values.dtype)
     np.add.at(placed, slots, values)

@@ -3,22 +3,24 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.runtime import torch_internals
 from sparsekit.kernels.runtime.torch_internals import is_transformed
 
 from .extras import is_tensor, require
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
-def as_array(name: str, value: Any) -> NDArray[Any]:
+def as_array(name: str, value: object) -> np.ndarray:
     """`value` as a numeric NumPy array, on the same memory where it has any."""
     if type(value) is not np.ndarray:
         if scipy.sparse.issparse(value):
@@ -32,12 +34,12 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
-def like(given: Any, result: NDArray[Any]) -> Any:
+def like(given: object, result: np.ndarray) -> Any:
     """`result` as a tensor if `given` is one."""
     return require("torch").from_numpy(result) if is_tensor(given) else result
 
 
-def is_bfloat16_tensor(value: Any) -> bool:
+def is_bfloat16_tensor(value: object) -> bool:
     """Whether `value` is a tensor of the one floating-point type that NumPy cannot view."""
     return is_tensor(value) and value.dtype is sys.modules["torch"].bfloat16
 
@@ -58,7 +60,7 @@ def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Re
     return call
 
 
-def is_tracked(value: Any) -> bool:
+def is_tracked(value: object) -> bool:
     """Whether `value` is a tensor whose uses torch must see, to differentiate or compile."""
     if not is_tensor(value):
         return False
@@ -68,7 +70,7 @@ def is_tracked(value: Any) -> bool:
     return bool((value.requires_grad and torch.is_grad_enabled()) or _has_tangent(value))
 
 
-def needs_torch(operand: Any, out: Any) -> bool:
+def needs_torch(operand: object, out: Any) -> bool:
     """Whether a product needs the custom operators, for gradients, batches or tracing."""
     if not is_tensor(operand):
         return False
@@ -77,7 +79,7 @@ def needs_torch(operand: Any, out: Any) -> bool:
     return torch_internals.in_transform()
 
 
-def is_traced(*tensors: Any) -> bool:
+def is_traced(*tensors: "Tensor") -> bool:
     """Whether anything but autograd must see a call, or the tensors may have no data."""
     torch = sys.modules["torch"]
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -89,14 +91,14 @@ def is_traced(*tensors: Any) -> bool:
     return torch_internals.may_be_intercepted(tensors[-1])
 
 
-def needs_dispatcher(*tensors: Any) -> bool:
+def needs_dispatcher(*tensors: "Tensor") -> bool:
     """Whether a call must go through a custom operator, which takes as long as a short kernel."""
     if is_traced(*tensors):
         return True
     return sys.modules["torch"].is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
-def refuse_gradients(name: str, tensor: Any) -> None:
+def refuse_gradients(name: str, tensor: "Tensor") -> None:
     """Raise rather than cut a tensor off from the graph that it is part of."""
     refuse_transforms(name, tensor)
     if is_tracked(tensor):
@@ -105,7 +107,7 @@ def refuse_gradients(name: str, tensor: Any) -> None:
         )
 
 
-def refuse_transforms(name: str, value: Any) -> None:
+def refuse_transforms(name: str, value: object) -> None:
     """Refuse a tensor of `vmap` or another transform, which has no data of its own."""
     if is_tensor(value) and not is_compiling() and is_transformed(value):
         raise NotImplementedError(
@@ -114,7 +116,7 @@ def refuse_transforms(name: str, value: Any) -> None:
         )
 
 
-def check_dense(name: str, tensor: Any) -> None:
+def check_dense(name: str, tensor: "Tensor") -> None:
     """Refuse a sparse tensor, and one whose derivative is taken in a way that is not supported."""
     torch = sys.modules["torch"]
     bare = tensor
@@ -128,7 +130,7 @@ def check_dense(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} is sparse; expected a dense tensor. Use {name}.to_dense()")
 
 
-def check_on_host(name: str, tensor: Any) -> None:
+def check_on_host(name: str, tensor: "Tensor") -> None:
     """Refuse to bring a tensor off its device unasked."""
     if not tensor.is_cpu:
         raise ValueError(
@@ -137,16 +139,16 @@ def check_on_host(name: str, tensor: Any) -> None:
         )
 
 
-def _has_tangent(tensor: Any) -> bool:
+def _has_tangent(tensor: "Tensor") -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _tensor_as_array(name: str, tensor: Any) -> NDArray[Any]:
+def _tensor_as_array(name: str, tensor: "Tensor") -> np.ndarray:
     torch = require("torch")
     refuse_gradients(name, tensor)
     check_dense(name, tensor)
     check_on_host(name, tensor)
     if tensor.dtype == torch.bfloat16:
         raise TypeError(f"{name} is bfloat16, which NumPy cannot hold; use {name}.float()")
-    array: NDArray[Any] = tensor.numpy(force=True)
+    array: np.ndarray = tensor.numpy(force=True)
     return array

@@ -2,7 +2,12 @@
 
 import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import TypeIs
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def require(module: str) -> Any:
@@ -18,11 +23,11 @@ def require(module: str) -> Any:
         ) from None
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeIs["Tensor"]:
     """Whether `value` is a torch tensor. One can exist only if torch is already imported."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_sparse_tensor(value: Any) -> bool:
+def is_sparse_tensor(value: object) -> bool:
     """Whether `value` is a torch tensor in any layout but the dense one."""
     return is_tensor(value) and value.layout != sys.modules["torch"].strided

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.arrays import Array
@@ -16,12 +15,18 @@ from .dense import as_array, check_dense, is_compiling, like, refuse_gradients
 from .extras import is_tensor, require
 from .validation import check_lengths, check_structure
 
-Kernel: TypeAlias = Callable[[Any, NDArray[Any], NDArray[Any] | None, Any, Any], NDArray[Any]]
+Kernel: TypeAlias = Callable[[Any, np.ndarray, np.ndarray | None, Any, Any], np.ndarray]
 """`(A, dense, out, alpha, beta)` to `alpha A dense + beta out`, on NumPy arrays of one type."""
 
 
 def multiply(
-    kernel: Kernel, A: Any, name: str, operand: Any, alpha: Any = 1, beta: Any = 0, out: Any = None
+    kernel: Kernel,
+    A: Any,
+    name: str,
+    operand: object,
+    alpha: Any = 1,
+    beta: Any = 0,
+    out: Any = None,
 ) -> Any:
     """`alpha A operand + beta out` by `kernel`, as the kind of array that `operand` is."""
     dense = as_array(name, operand)
@@ -41,9 +46,13 @@ def multiply(
 
 
 def packed_multiply(
-    backend: Backend, A: Packed, name: str, operand: Any, alpha: Any, beta: Any, out: Any
+    backend: Backend, A: Packed, name: str, operand: Any, alpha: complex, beta: complex, out: Any
 ) -> Any:
     """`multiply` on a device. The types of arrays that skip NumPy are the back end's to settle."""
+    is_plain = out is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    is_ready = type(operand) is np.ndarray and operand.dtype is A.dtype and A.dtype in KERNEL_DTYPES
+    if is_plain and is_ready and operand.shape == A.shape[1:]:  # Nothing is left to settle.
+        return backend.to_host(A.multiply(backend.to_device(operand)))
     if not (backend.is_native(operand) or (out is not None and backend.is_native(out))):
         return multiply(partial(_through_host, backend), A, name, operand, alpha, beta, out)
     if out is not None:
@@ -72,16 +81,19 @@ def native_array(backend: Backend, name: str, value: Any) -> Array:
     return backend.to_device(value)
 
 
-def product_dtype(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
+def product_dtype(first: np.dtype, second: np.dtype) -> np.dtype:
     """NumPy's promotion, except that, as in SciPy, there is no half precision."""
     dtype = np.promote_types(first, second)
     return np.dtype(np.float32) if dtype.char == "e" else dtype
 
 
 def host_product(
-    A: Any, dense: NDArray[Any], out: NDArray[Any] | None = None, alpha: Any = 1, beta: Any = 0
-) -> NDArray[Any]:
+    A: Any, dense: np.ndarray, out: np.ndarray | None = None, alpha: complex = 1, beta: complex = 0
+) -> np.ndarray:
     """The `Kernel` for a CSR, CSC, COO or BSR matrix, whose arrays may have been edited."""
+    is_plain = out is None and alpha == 1 and A.format == "csr"
+    if is_plain and (product := host.matvec(A, dense)) is not None:
+        return product
     if dense.dtype in KERNEL_DTYPES and out is None:
         check_lengths(A)
     else:  # SciPy's kernels check nothing, and ours would stop with `out` half written.
@@ -96,7 +108,7 @@ def host_product(
     raise ValueError("the index arrays of A changed during the product")
 
 
-def number(name: str, value: Any) -> Any:
+def number(name: str, value: object) -> Any:
     """A Python number, which unlike a NumPy scalar does not widen float32 operands."""
     if type(value) in (int, float, complex):
         return value
@@ -116,7 +128,7 @@ def result_shape(A: Any, name: str, dense: Any) -> tuple[int, ...]:
     return A.shape[0], *dense.shape[1:]
 
 
-def check_nothing_to_scale(beta: Any) -> None:
+def check_nothing_to_scale(beta: complex) -> None:
     """Refuse a `beta` that comes without `out`."""
     if beta != 0:
         raise ValueError(f"beta is {beta}, but there is no out for it to scale; pass out=")
@@ -137,8 +149,8 @@ def check_output(out: Any, shape: tuple[int, ...], is_native: bool = False) -> N
 
 
 def _through_host(
-    backend: Backend, A: Packed, dense: NDArray[Any], out: NDArray[Any] | None, *scalars: Any
-) -> NDArray[Any]:
+    backend: Backend, A: Packed, dense: np.ndarray, out: np.ndarray | None, *scalars: complex
+) -> np.ndarray:
     """The `Kernel` for a packed matrix."""
     target = None if out is None else backend.to_device(out)
     result = backend.to_host(A.multiply(backend.to_device(dense), target, *scalars))
@@ -157,7 +169,7 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return False
 
 
-def _output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _output(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     check_output(out, shape)
     if is_tensor(out) and (out.is_conj() or out.is_neg()):
         raise ValueError("out is a lazily conjugated view; pass out.resolve_conj().resolve_neg()")

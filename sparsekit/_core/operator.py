@@ -7,12 +7,11 @@ from operator import methodcaller, mul
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import StoredMatrix
-from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.arrays import DType, HostMatrix
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.kernels.optional import TensorBackend
 
@@ -58,10 +57,10 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
     def __init__(
         self,
-        A: Any,
+        A: object,
         device: object = "cpu",
         *,
-        dtype: Any = None,
+        dtype: DType = None,
         layout: str = "auto",
         blocksize: int | tuple[int, int] | None = None,
     ) -> None:
@@ -219,20 +218,20 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
         return diagonal_of(storage, self.values)
 
-    def __mul__(self, x: Any) -> Any:
+    def __mul__(self, x: object) -> Any:
         """A multiple or else, as for SciPy's other linear operators, the matrix product."""
         return self._scaled(x) if _is_scalar(x) else self @ x
 
-    def __rmul__(self, x: Any) -> Any:
+    def __rmul__(self, x: object) -> Any:
         return self._scaled(x) if _is_scalar(x) else self.__rmatmul__(x)
 
-    def __truediv__(self, x: Any) -> Self:
+    def __truediv__(self, x: object) -> Self:
         return self._scaled(1 / number("the divisor", x))
 
     def __neg__(self) -> Self:
         return self._scaled(-1)
 
-    def __matmul__(self, x: Any) -> Any:
+    def __matmul__(self, x: object) -> Any:
         if type(x) is not np.ndarray and isinstance(x, LinearOperator):
             if isinstance(x, Operator):
                 return Operator._of(Values(device_spgemm(self._current(), x._current())))
@@ -250,11 +249,11 @@ class Operator(LinearOperator):  # type: ignore[misc]
             return self.T @ dense
         return (self.T @ dense.swapaxes(-1, -2)).swapaxes(-1, -2)
 
-    def matvec(self, x: Any) -> Any:
+    def matvec(self, x: object) -> Any:
         """Return ``self @ x``."""
         return self._product("x", x, 1, 0, None)
 
-    def rmatvec(self, x: Any) -> Any:
+    def rmatvec(self, x: object) -> Any:
         """Return ``self.H @ x``."""
         return self.H.matvec(x)
 
@@ -294,14 +293,14 @@ class Operator(LinearOperator):  # type: ignore[misc]
         storage = self._current()
         return packed_multiply(storage.backend, storage.packed, name, operand, alpha, beta, out)
 
-    def _goes_through_torch(self, operand: Any, out: Any) -> bool:
+    def _goes_through_torch(self, operand: object, out: Any) -> bool:
         return is_tensor(operand) and (
             not self._values.is_packed
             or needs_torch(operand, out)
             or (is_bfloat16_tensor(operand) and not self._backend.is_native(operand))
         )
 
-    def _scaled(self, factor: Any) -> Self:
+    def _scaled(self, factor: object) -> Self:
         factor, storage = number("the factor", factor), self._values.storage
         if not self._values.is_packed:
             scale = partial(mul, factor.conjugate() if self._conjugated else factor)
@@ -355,14 +354,14 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return None if self._values.is_packed else self.values
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return isinstance(x, Number) or getattr(x, "ndim", None) == 0
 
 
-def _is_16_bit(dtype: np.dtype[Any]) -> bool:
+def _is_16_bit(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 
 
-def _widened(values: NDArray[Any]) -> NDArray[Any]:
+def _widened(values: np.ndarray) -> np.ndarray:
     """SciPy has no 16-bit floats."""
     return values.astype(np.float32) if _is_16_bit(values.dtype) else values

@@ -82,7 +82,7 @@ def spmm(A: Any, B: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = No
     return product(A, "B", B, alpha, beta, out)
 
 
-def product(A: Any, name: str, operand: Any, alpha: complex, beta: complex, out: Any) -> Any:
+def product(A: object, name: str, operand: object, alpha: complex, beta: complex, out: Any) -> Any:
     """`alpha A operand + beta out` for any kind of `A`."""
     if isinstance(A, Operator):
         return A._product(name, operand, alpha, beta, out)

@@ -2,14 +2,12 @@
 
 import sys
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import ResidentAlgebra, StoredMatrix
-from sparsekit.kernels.arrays import Array, as_tensor
+from sparsekit.kernels.arrays import Array, HostMatrix, as_tensor
 
 from .storage import Placement, Storage
 from .validation import admitted
@@ -21,7 +19,7 @@ class ResidentStorage(Storage):
     has_blocks = False
 
     @classmethod
-    def admit(cls, placement: Placement, matrix: StoredMatrix, dtype: np.dtype[Any]) -> Storage:
+    def admit(cls, placement: Placement, matrix: StoredMatrix, dtype: np.dtype) -> Storage:
         """A caller's matrix, as it is stored."""
         packed, slots = admitted(placement.backend, matrix, dtype)
         count = len(matrix.data) if matrix.format == "coo" else int(matrix.tables[1][-1])
@@ -30,7 +28,7 @@ class ResidentStorage(Storage):
         storage.has_blocks = matrix.format == "bsr"
         return storage
 
-    def with_values(self, values: NDArray[Any]) -> Storage:
+    def with_values(self, values: np.ndarray) -> Storage:
         if values.dtype != self.dtype:
             return super().with_values(values)
         return self.with_tensor(values)
@@ -41,7 +39,7 @@ class ResidentStorage(Storage):
             flat = flat.new_empty(self.stored).index_put_((as_tensor(self.slots),), flat)
         return self._refilled(self._algebra.refill(self.packed, flat))
 
-    def diagonal(self) -> NDArray[Any]:
+    def diagonal(self) -> np.ndarray:
         if self.shape[0] != self.shape[1] or self.dtype.itemsize < 4:
             return super().diagonal()
         algebra = self._algebra
@@ -81,7 +79,7 @@ def is_cupy_matrix(value: object) -> bool:
     return module is not None and bool(module.issparse(value))
 
 
-def admit_from_cupy(matrix: Any) -> Storage:
+def admit_from_cupy(matrix: HostMatrix) -> Storage:
     """A snapshot of a CuPy matrix, on the GPU that it is on."""
     if matrix.ndim != 2:
         raise ValueError(f"A has shape {matrix.shape}; expected a 2-D matrix")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.arrays import with_data
+from sparsekit.kernels.arrays import Array, with_data
 from sparsekit.kernels.optional import TensorBackend
 
 from .arguments import checked_matrix
@@ -60,7 +60,7 @@ def sddmm(pattern: Any, left: Any, right: Any) -> Any:
     return from_scipy(with_data(matrix, samples.reshape(matrix.data.shape), copy=True))
 
 
-def _on_device(op: Operator, left: Any, right: Any) -> Operator:
+def _on_device(op: Operator, left: object, right: object) -> Operator:
     backend, storage = op._backend, op._oriented()
     left, right = (
         backend.to_host(native_array(backend, name, factor))
@@ -99,7 +99,7 @@ def _of_tensors(pattern: Any, left: Any, right: Any) -> Operator:
     return sampled
 
 
-def _check_shapes(shape: tuple[int, int], left: Any, right: Any, batched: bool) -> None:
+def _check_shapes(shape: tuple[int, int], left: Array, right: Array, batched: bool) -> None:
     ranks_fit = min(left.ndim, right.ndim) >= 2 and (batched or left.ndim == right.ndim == 2)
     if not ranks_fit or (left.shape[-2], *right.shape[-2:]) != (*shape, left.shape[-1]):
         raise ValueError(

@@ -85,5 +85,5 @@ def _check_factors(A: Storage, B: Storage) -> None:
             )
 
 
-def _as_type(A: CsrArrays, dtype: np.dtype[Any]) -> CsrArrays:
+def _as_type(A: CsrArrays, dtype: np.dtype) -> CsrArrays:
     return A._replace(data=np.asarray(A.data, dtype))

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import CsrArrays
 from sparsekit.kernels.arrays import Array, HostMatrix, as_tensor
@@ -36,7 +35,7 @@ class Placement:
         """Where its transpose lies."""
         return self
 
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(self, matrix: HostMatrix, dtype: np.dtype | None, layout: str) -> Packed:
         return self.backend.pack(matrix, dtype, layout)
 
     def pattern(self, packed: Packed) -> Pattern:
@@ -76,7 +75,7 @@ class Storage:
         self.shape, self.slots, self.stored, self.sparsity = packed.shape, slots, stored, Sparsity()
         self.values_shape = values_shape
         self.slot_tensors: dict[Any, Any] = {}
-        self.unmerged: NDArray[Any] | None = None
+        self.unmerged: np.ndarray | None = None
         """The source's values, if duplicates may have been summed into one block."""
         self._register()
 
@@ -84,7 +83,7 @@ class Storage:
     def arranged(
         placement: Placement,
         arrangement: Arrangement,
-        dtype: np.dtype[Any] | None,
+        dtype: np.dtype | None,
         layout: str,
         values_shape: tuple[int, ...],
     ) -> "Storage":
@@ -93,19 +92,19 @@ class Storage:
         packed = placement.pack(matrix, dtype, layout)
         return Storage(placement, packed, slots, matrix.data.size, layout, values_shape)
 
-    def host_slots(self) -> NDArray[Any] | None:
+    def host_slots(self) -> np.ndarray | None:
         """The `slots`, wherever they lie, as a NumPy array."""
         slots = self.slots
         return slots if isinstance(slots, np.ndarray | None) else self.backend.to_host(slots)
 
-    def values(self) -> NDArray[Any]:
+    def values(self) -> np.ndarray:
         """A copy of the values, in the source's order and shape."""
         if self.unmerged is not None:
             return self.unmerged.copy()
-        flat: NDArray[Any] = self.packed.unpack().data.ravel().astype(self.dtype, copy=False)
+        flat: np.ndarray = self.packed.unpack().data.ravel().astype(self.dtype, copy=False)
         return (flat if self.slots is None else flat[self.host_slots()]).reshape(self.values_shape)
 
-    def with_values(self, values: NDArray[Any]) -> "Storage":
+    def with_values(self, values: np.ndarray) -> "Storage":
         """This pattern with `values`, in their own type."""
         if values.dtype != self.dtype:
             return self.repacked(self.placement, values, values.dtype)
@@ -117,12 +116,12 @@ class Storage:
         """`with_values` for a tensor outside autograd."""
         return self.with_values(as_tensor(values).numpy(force=True))
 
-    def diagonal(self) -> NDArray[Any]:
+    def diagonal(self) -> np.ndarray:
         """The main diagonal, on the host."""
         return np.asarray(self.packed.unpack().diagonal().astype(self.dtype, copy=False))
 
     def repacked(
-        self, placement: Placement, values: NDArray[Any], dtype: np.dtype[Any] | None
+        self, placement: Placement, values: np.ndarray, dtype: np.dtype | None
     ) -> "Storage":
         """This pattern with `values`, packed anew."""
         host = self.packed.unpack()
@@ -186,7 +185,7 @@ class Storage:
     def _conjugated(self) -> "Storage":
         return self.with_values(self.values().conj())
 
-    def _placed(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _placed(self, values: np.ndarray) -> np.ndarray:
         flat, slots = values.ravel(), self.host_slots()
         return flat if slots is None else place(flat, slots, self.stored)
 

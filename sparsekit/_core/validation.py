@@ -5,10 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import ResidentAlgebra, StoredMatrix
-from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.arrays import Array, HostMatrix
 from sparsekit.kernels.host import survey
 from sparsekit.kernels.interface import Backend, Packed
 
@@ -25,7 +24,7 @@ def check_structure(matrix: Any) -> None:
         _check_range("indices", matrix.indices[: matrix.indptr[-1]], _extents(matrix)[1])
 
 
-def check_on_all_threads(matrix: Any) -> None:
+def check_on_all_threads(matrix: HostMatrix) -> None:
     """`check_structure`, for a caller that is about to run compiled kernels anyway."""
     if matrix.format in ("csr", "csc", "bsr") and survey.has_large_pattern(matrix):
         check_lengths(matrix)
@@ -36,7 +35,7 @@ def check_on_all_threads(matrix: Any) -> None:
 
 
 def admitted(
-    backend: Backend, matrix: StoredMatrix, dtype: np.dtype[Any]
+    backend: Backend, matrix: StoredMatrix, dtype: np.dtype
 ) -> tuple[Packed, Array | None]:
     """`ResidentAlgebra.admit`. Only a faulty matrix visits the host, to have its fault named."""
     assert isinstance(backend.algebra, ResidentAlgebra)
@@ -49,7 +48,7 @@ def admitted(
     raise ValueError("the index arrays of A changed as they were read")
 
 
-def check_lengths(matrix: Any) -> None:
+def check_lengths(matrix: HostMatrix) -> None:
     """The constant-time part of `check_structure`, for a CSR, CSC, COO or BSR matrix."""
     if matrix.format == "coo":
         _check_coordinate_lengths(matrix)
@@ -76,7 +75,7 @@ def check_lengths(matrix: Any) -> None:
         )
 
 
-def check_whole_numbers(name: str, given: Any) -> None:
+def check_whole_numbers(name: str, given: object) -> None:
     """Refuse fractional indices, which SciPy's constructors would truncate without a word."""
     values = np.asarray(given)
     if values.dtype.kind == "f":
@@ -85,7 +84,7 @@ def check_whole_numbers(name: str, given: Any) -> None:
             raise ValueError(f"{name} holds {fractional[0]}; expected whole numbers")
 
 
-def _extents(matrix: Any) -> tuple[int, int]:
+def _extents(matrix: HostMatrix) -> tuple[int, int]:
     """How many pointer ranges a compressed matrix has, and the bound on its indices."""
     rows, columns = (1, *matrix.shape)[-2:]
     if matrix.format == "csc":
@@ -101,7 +100,7 @@ def _extents(matrix: Any) -> tuple[int, int]:
     return rows // height, columns // width
 
 
-def _check_coordinate_lengths(matrix: Any) -> None:
+def _check_coordinate_lengths(matrix: HostMatrix) -> None:
     if len(matrix.coords) != len(matrix.shape):
         raise ValueError(f"coords has {len(matrix.coords)} arrays; expected one for each axis")
     for axis, coordinates in enumerate(matrix.coords):
@@ -114,12 +113,12 @@ def _check_coordinate_lengths(matrix: Any) -> None:
             )
 
 
-def _check_index_array(name: str, array: NDArray[Any]) -> None:
+def _check_index_array(name: str, array: np.ndarray) -> None:
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise ValueError(f"{name} is {array.ndim}-D {array.dtype}; expected 1-D integers")
 
 
-def _check_pointers(indptr: NDArray[Any], stored: int) -> None:
+def _check_pointers(indptr: np.ndarray, stored: int) -> None:
     falls = indptr[1:] < indptr[:-1]
     if falls.any():
         at = int(falls.argmax())
@@ -129,7 +128,7 @@ def _check_pointers(indptr: NDArray[Any], stored: int) -> None:
         )
 
 
-def _check_range(name: str, indices: NDArray[Any], extent: int) -> None:
+def _check_range(name: str, indices: np.ndarray, extent: int) -> None:
     # Seen as unsigned, a negative index is huge, so one pass finds both faults.
     unsigned = indices.view(indices.dtype.str.replace("i", "u"))
     if indices.size and unsigned.max() >= min(extent, np.iinfo(indices.dtype).max + 1):

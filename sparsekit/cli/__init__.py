@@ -9,17 +9,12 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import __version__
 from ._output import BAD_INPUT, print_error, print_note
 
-COMMANDS = (
-    "solve",
-    "info",
-    "convert",
-    "doctor",
-)
+COMMANDS = ("solve", "info", "convert", "doctor")
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 # What bad input or a lacking machine raises. Anything else is a bug, and keeps its traceback.
@@ -89,5 +84,5 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
     print_note(f"warning: {message}")

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from scipy.sparse.linalg import cg
 
 from sparsekit.kernels.interface import Backend
-from sparsekit.solvers._methods import BY_NAME, Krylov
+from sparsekit.solvers._methods import BY_NAME
 
 from .. import Operator, sddmm, solve
 
-Comparison: TypeAlias = tuple[Any, NDArray[Any]]
+Comparison: TypeAlias = tuple[Any, np.ndarray]
 """What the device computed, and what NumPy or SciPy did in double precision."""
 
 Check: TypeAlias = tuple[str, float, Callable[[], Iterator[Comparison]]]
@@ -58,14 +58,13 @@ def checks_for(backend: Backend) -> Iterator[Check]:
     yield "vector steps", tolerance, partial(_vector_steps, backend, working)
     yield "vector steps of CG", tolerance, partial(_cg_steps, backend, working)
     yield "vector steps of GMRES", tolerance, partial(_basis_steps, backend, working)
-    iterative = {name: kind for name, kind in BY_NAME.items() if not kind.factors}
-    for method, kind in iterative.items():
-        if working != np.float64 and kind.fuse is not Krylov.fuse:
+    for method in (name for name, kind in BY_NAME.items() if not kind.factors):
+        if working != np.float64 and method != "chebyshev":  # No device fuses that.
             yield f"first steps of {method}", tolerance, partial(_first_steps, backend, method)
         yield f"{method} to double precision", 1e-9, partial(_solve, backend, method)
 
 
-def _draw(dtype: np.dtype[Any], *shape: int) -> NDArray[np.float64]:
+def _draw(dtype: np.dtype, *shape: int) -> NDArray[np.float64]:
     """Doubles that `dtype` holds exactly."""
     return np.random.default_rng(shape).uniform(-1, 2, shape).astype(dtype).astype(float)
 
@@ -75,7 +74,7 @@ def _banded(n: int = 600) -> Any:
 
 
 def _product(
-    backend: Backend, layout: str, stored: np.dtype[Any], given: np.dtype[Any], columns: int
+    backend: Backend, layout: str, stored: np.dtype, given: np.dtype, columns: int
 ) -> Iterator[Comparison]:
     """Ragged in both directions, with a band of empty rows and one full row."""
     values = _draw(stored, 390, 1300)
@@ -88,7 +87,7 @@ def _product(
     yield got.astype(float) / sizes, A @ x / sizes
 
 
-def _structured_products(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _structured_products(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     """A band with stray entries, and small blocks with gaps. Neither may spread an Inf."""
     strays = sp.random_array((9000, 9000), density=2e-7, rng=0)
     blocks = sp.kron(sp.random_array((300, 300), density=0.02, rng=0), 1 - np.eye(3))
@@ -100,7 +99,7 @@ def _structured_products(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Com
         yield np.nan_to_num(got, posinf=9, neginf=-9), np.nan_to_num(expected, posinf=9, neginf=-9)
 
 
-def _sampled_product(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _sampled_product(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     kept = np.random.default_rng(0).random((9, 11)) < 0.3
     pattern = sp.bsr_array(np.kron(kept, np.ones((32, 32), dtype)), blocksize=(32, 32))
     left, right = _draw(dtype, 288, 300), _draw(dtype, 352, 300)
@@ -132,13 +131,13 @@ def _attention(backend: Backend, dtype: str) -> Iterator[Comparison]:
         yield ours.double().numpy(force=True), theirs.double().numpy(force=True)
 
 
-def _operands(backend: Backend, dtype: np.dtype[Any], count: int) -> tuple[Any, list[Any]]:
+def _operands(backend: Backend, dtype: np.dtype, count: int) -> tuple[Any, list[Any]]:
     """`count` pairs of vectors, long enough to need several tiles: on the host, and the device."""
     host = _draw(dtype, count, 2, 300_001)
     return host, [backend.adopt(rows.astype(dtype)) for rows in host]
 
 
-def _vector_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _vector_steps(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     (x, y, z), (X, Y, Z) = _operands(backend, dtype, 3)
     quotient = backend.ratio(backend.dot(X, Y), backend.dot(Z, Z))
     a = np.vecdot(x, y) / np.vecdot(z, z)
@@ -152,7 +151,7 @@ def _vector_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison
     yield backend.to_host(against), np.vecdot(y, z[:1] * y)
 
 
-def _cg_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _cg_steps(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     (x, p, q, r), (X, P, Q, R) = _operands(backend, dtype, 4)
     d, D = x[:1], backend.adopt(x[:1].astype(dtype))
     step = backend.ratio(backend.dot(P, Q), backend.dot(Q, Q))
@@ -167,18 +166,18 @@ def _cg_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
     yield from _fused_cg_steps(backend, dtype)
 
 
-def _fused_cg_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _fused_cg_steps(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     """A solve would not do, since its refinement makes up for a kernel that is slightly wrong."""
     # A device may keep a small matrix in its fastest memory, and the vectors of a larger one.
     for n, layout in (600, "csr"), (600, "auto"), (60_001, "csr"), (2_500_001, "auto"):
         A, b = _banded(n), _draw(dtype, 1, n)
         X, R = backend.zeros(1, n, dtype), backend.adopt(b.astype(dtype))
-        if fused := backend.pack(A, dtype, layout).fuse_cg(X, R, None, goal=0):
+        if fused := backend.pack(A, dtype, layout).fuse("cg", X, R, None, goal=0):
             fused.run(3)
             yield backend.fetch(X)[0], cg(A, b[0], maxiter=3)[0]
 
 
-def _basis_steps(backend: Backend, dtype: np.dtype[Any]) -> Iterator[Comparison]:
+def _basis_steps(backend: Backend, dtype: np.dtype) -> Iterator[Comparison]:
     v, V = _operands(backend, dtype, 4)
     _, k, n = v.shape
     basis = backend.basis(5, k, n, dtype)

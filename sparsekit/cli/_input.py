@@ -20,40 +20,28 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=file_path, metavar="FILE", help="any file or folder that sparsekit.load reads"
     )
-    group = parser.add_argument_group("reading")
-    group.add_argument("--name", help="which matrix, if the file holds several")
-    group.add_argument(
+    add = parser.add_argument_group("reading").add_argument
+    add("--name", help="which matrix, if the file holds several")
+    add(
         "--max-memory",
         type=_megabytes,
         metavar="MB",
         help="stream a CSR or CSC matrix in HDF5 within this budget",
     )
-    group.add_argument(
-        "--orientation", choices=("csr", "csc"), help="of bare arrays that do not tell"
-    )
-    group.add_argument(
-        "--shape",
-        type=int,
-        nargs=2,
-        metavar=("M", "N"),
-        help="of bare arrays that do not tell",
-    )
-    group.add_argument(
-        "--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for an ambiguous table"
-    )
-    group.add_argument(
+    add("--orientation", choices=("csr", "csc"), help="of bare arrays that do not tell")
+    add("--shape", type=int, nargs=2, metavar=("M", "N"), help="of bare arrays that do not tell")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for an ambiguous table")
+    add(
         "--header",
         action=argparse.BooleanOptionalAction,
         help="whether an ambiguous table starts with a heading",
     )
-    group.add_argument(
+    add(
         "--index",
         action=argparse.BooleanOptionalAction,
         help="whether an ambiguous table has a column of row numbers",
     )
-    group.add_argument(
-        "--follow-external", action="store_true", help="follow HDF5 links to other files"
-    )
+    add("--follow-external", action="store_true", help="follow HDF5 links to other files")
 
 
 def file_path(text: str) -> Path:

@@ -40,7 +40,7 @@ def print_json(report: dict[str, Any]) -> None:
     print(json.dumps(_plain(report), indent=2, allow_nan=False))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """`value` in JSON's own types. It has no NaN or infinity, so those become null."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()

@@ -7,6 +7,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
+from sparsekit.kernels.arrays import HostMatrix
+
 from ..files._assemble import Array
 
 _PICTURE_SIDE = 400
@@ -30,7 +32,7 @@ class Statistics:
     def __post_init__(self) -> None:
         self.picture = np.zeros([min(extent, _PICTURE_SIDE) for extent in self.shape], np.int64)
 
-    def add(self, entries: Any, first_row: int = 0) -> None:
+    def add(self, entries: HostMatrix, first_row: int = 0) -> None:
         """Count a COO block of whole rows, which is sorted and has no duplicates."""
         if not entries.nnz:
             return
@@ -86,7 +88,7 @@ class Statistics:
             )
 
 
-def symmetry(entries: Any) -> str:
+def symmetry(entries: HostMatrix) -> str:
     """The exact symmetry of a COO matrix that has no duplicates, or "none"."""
     if entries.shape[0] != entries.shape[1]:
         return "none"

@@ -12,14 +12,7 @@ from ..files._detect import choose
 from ..files._errors import reading
 from ..files._save import as_format, canonical
 from ._input import add_input_arguments, describe, load_or_stream, opened
-from ._output import (
-    check_plot,
-    plotting,
-    print_json,
-    print_table,
-    printable,
-    shape_text,
-)
+from ._output import check_plot, plotting, print_json, print_table, printable, shape_text
 from ._statistics import Statistics, symmetry
 
 

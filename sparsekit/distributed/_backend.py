@@ -119,9 +119,6 @@ class DistributedBackend(Backend):
     def run(self, steps: Iterator[Sequence[Array]], count: int) -> list[list[Any]]:
         return self._local.run((tuple(map(_reduced, step)) for step in steps), count)
 
-    def carry(self, old: tuple[Scalars, ...], new: tuple[Scalars, ...]) -> tuple[Scalars, ...]:
-        return new  # Collectives are not replayed.
-
     # What concerns this rank alone
 
     def cg_direction(self, *arguments: Any, **named: Any) -> None:

@@ -186,7 +186,7 @@ def _partition_heads(
     return partition
 
 
-def _groups(weights: Any, most: int, parts: int) -> tuple[int, list[Lines]]:
+def _groups(weights: np.ndarray, most: int, parts: int) -> tuple[int, list[Lines]]:
     """The largest group, of a divisor of `most` heads, that balances well, and its partition."""
     finest = balance(weights, parts)
     for size in (size for size in range(most, 1, -1) if most % size == 0):

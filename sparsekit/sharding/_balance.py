@@ -7,12 +7,12 @@ every such cut are those dealt out one by one.
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Lines: TypeAlias = slice | NDArray[Any]
+Lines: TypeAlias = slice | np.ndarray
 """A run with both ends given, or rising line numbers."""
 
 # A simpler deal is taken if it is within this factor of the best.
@@ -21,7 +21,7 @@ _SLACK: Final = 1.03
 _HEAVY: Final = 0.02
 
 
-def balance(weights: NDArray[Any], parts: int, steps: Sequence[int] = (1,)) -> list[Lines]:
+def balance(weights: np.ndarray, parts: int, steps: Sequence[int] = (1,)) -> list[Lines]:
     """The lines of each part. Cuts fall on multiples of the first of `steps` that costs little."""
     weights = weights + 1e-6  # So that empty lines are dealt out too.
     unbeatable = max(weights.sum() / parts, weights.max(initial=0))
@@ -34,7 +34,7 @@ def balance(weights: NDArray[Any], parts: int, steps: Sequence[int] = (1,)) -> l
     return runs if is_close and all(map(count, runs)) else dealt
 
 
-def heaviest(weights: NDArray[Any], parts: Sequence[Lines]) -> float:
+def heaviest(weights: np.ndarray, parts: Sequence[Lines]) -> float:
     """The weight of the heaviest part."""
     return max(float(weights[lines].sum()) for lines in parts)
 
@@ -57,7 +57,7 @@ def widened(lines: Lines, size: int, end: int) -> Lines:
     return np.asarray(members[members < end])
 
 
-def _runs(weights: NDArray[Any], shares: NDArray[Any], step: int) -> list[Lines]:
+def _runs(weights: np.ndarray, shares: np.ndarray, step: int) -> list[Lines]:
     """Runs that end as near as they can to where the `shares` of the weight do."""
     places = np.append(np.arange(0, len(weights), step), len(weights))
     before = np.append(0, weights.cumsum())[places]
@@ -65,7 +65,7 @@ def _runs(weights: NDArray[Any], shares: NDArray[Any], step: int) -> list[Lines]
     return [slice(*ends) for ends in pairwise([0, *places[nearest].tolist(), len(weights)])]
 
 
-def _greedy(weights: NDArray[Any], parts: int) -> list[Lines]:
+def _greedy(weights: np.ndarray, parts: int) -> list[Lines]:
     """The heavy lines one by one, and then runs of the others that fill the parts to one level."""
     is_heavy = weights > _HEAVY * weights.sum() / parts
     owners, light = np.zeros(len(weights), int), np.flatnonzero(~is_heavy)
@@ -77,10 +77,10 @@ def _greedy(weights: NDArray[Any], parts: int) -> list[Lines]:
     return [_as_run_if_one(np.flatnonzero(owners == part)) for part in range(parts)]
 
 
-def _owners(weights: NDArray[Any], parts: int) -> NDArray[Any]:
+def _owners(weights: np.ndarray, parts: int) -> np.ndarray:
     """Largest first to the lightest part, then swaps for as long as one relieves the heaviest."""
     owners = np.zeros(len(weights), int)
-    loads: NDArray[Any] = np.zeros(parts)
+    loads: np.ndarray = np.zeros(parts)
     for line in np.argsort(-weights, kind="stable"):
         owners[line] = loads.argmin()
         loads[owners[line]] += weights[line]

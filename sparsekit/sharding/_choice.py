@@ -1,7 +1,6 @@
 """From a caller's `devices` to back ends, and whether several would be quicker than one."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from sparsekit.kernels import devices as list_devices
 from sparsekit.kernels import get_backend
@@ -11,7 +10,7 @@ from sparsekit.kernels.optional import ShardBackend
 from ._matrix import line_weights
 
 
-def open_devices(argument: str, given: Any) -> list[ShardBackend]:
+def open_devices(argument: str, given: object) -> list[ShardBackend]:
     """The back ends for a list of devices, for a single one, or for all of a kind."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = [given] if ":" in str(given) else list_devices(str(given))
@@ -24,7 +23,7 @@ def open_devices(argument: str, given: Any) -> list[ShardBackend]:
     return backends
 
 
-def candidates(among: Any) -> list[ShardBackend]:
+def candidates(among: object) -> list[ShardBackend]:
     """What `"auto"` may use: by default, the machine's accelerators if it has any."""
     if among is None:
         among = list_devices()[-1].partition(":")[0]

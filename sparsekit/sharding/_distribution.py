@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from typing_extensions import TypeIs
 
 from sparsekit.kernels.arrays import Array, as_tensor
@@ -103,5 +102,5 @@ def new_sums(beside: Array, shape: tuple[int, ...]) -> Array:
     return as_tensor(beside).new_empty(shape, dtype=sys.modules["torch"].float32)
 
 
-def _is_numpy(array: Array) -> TypeIs[NDArray[Any]]:
+def _is_numpy(array: Array) -> TypeIs[np.ndarray]:
     return isinstance(array, np.ndarray)

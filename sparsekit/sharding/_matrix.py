@@ -8,11 +8,10 @@ from math import gcd, prod
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, type_name
+from sparsekit.kernels.arrays import Array, DType, HostMatrix, Vectors, type_name
+from sparsekit.kernels.indexing import offsets_of, ranges_from
 from sparsekit.kernels.interface import Packed, Scalars
-from sparsekit.kernels.masks import expand_ranges
 from sparsekit.kernels.optional import Pattern, ShardBackend
 
 from .._core.extras import require
@@ -38,7 +37,7 @@ class Sharding(Placement):
         """Each device gets the transpose of its own shard, so the two can pass pieces along."""
         return Sharding(self.backends, 1 - self.axis)
 
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(self, matrix: HostMatrix, dtype: np.dtype | None, layout: str) -> Packed:
         return ShardedMatrix(self.backends, self.axis, matrix, dtype, layout)
 
     def pattern(self, packed: Packed) -> Pattern:
@@ -54,7 +53,7 @@ class ShardedMatrix(Packed):
         backends: Sequence[ShardBackend],
         axis: int,
         matrix: HostMatrix,
-        dtype: np.dtype[Any] | None,
+        dtype: np.dtype | None,
         layout: str,
     ) -> None:
         self.axis, self.shape, self.block_values = axis, matrix.shape, prod(matrix.data.shape[1:])
@@ -137,7 +136,7 @@ class ShardedMatrix(Packed):
         root.columns(out)[...] = root.to_device(product)
         return None if against is None else root.dot(against, out)
 
-    def with_values(self, values: NDArray[Any]) -> "ShardedMatrix":
+    def with_values(self, values: np.ndarray) -> "ShardedMatrix":
         other, blocks = copy.copy(self), values.reshape(-1, self.block_values)
         pairs = zip(self._parts, self.by_entry.lines, strict=True)
         other._parts = [part.with_values(blocks[entries].ravel()) for part, entries in pairs]
@@ -208,7 +207,7 @@ class _ShardedPattern(Pattern):
         return matrix.root.to_device(joined.reshape(batch, joined.shape[1] * size))
 
 
-def line_weights(matrix: HostMatrix, axis: int) -> NDArray[Any]:
+def line_weights(matrix: HostMatrix, axis: int) -> np.ndarray:
     """The entries or blocks in each row of them, or in each column."""
     if not axis:
         return np.asarray(np.diff(matrix.indptr))
@@ -229,11 +228,11 @@ def _part(matrix: HostMatrix, axis: int, lines: Lines) -> tuple[HostMatrix, Line
         pointers = np.searchsorted(entries, indptr)
     else:
         starts, stops = indptr[:-1][lines], indptr[1:][lines]
-        pointers = np.append(0, np.cumsum(stops - starts))
+        pointers = offsets_of(stops - starts)
         if isinstance(lines, slice):
             entries = slice(indptr[lines.start], indptr[lines.stop])
         else:
-            entries = expand_ranges(starts, stops)[1]
+            entries = ranges_from(starts, stops - starts)
     shape[axis] = count(lines) * blocksize[axis]
     arrays = matrix.data[entries], indices[entries], pointers.astype(indptr.dtype)
     return type(matrix)(arrays, tuple(shape)), entries
@@ -246,7 +245,7 @@ def _scaled(factor: complex, array: Array) -> Array:
     return product if isinstance(factor, complex) else cast(product, type_name(array.dtype))
 
 
-def _is_wider(dtype: Any, other: Any) -> bool:
+def _is_wider(dtype: DType, other: Any) -> bool:
     if isinstance(dtype, np.dtype):
         return not np.can_cast(dtype, other)
     return bool(require("torch").promote_types(dtype, other) != other)

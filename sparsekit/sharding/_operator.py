@@ -215,7 +215,7 @@ class ShardedOperator(Operator):
             f"{devices}: {self.nnz} values in {self.nbytes} bytes>"
         )
 
-    def _product(self, name: str, operand: Any, alpha: Any, beta: Any, out: Any) -> Any:
+    def _product(self, name: str, operand: object, alpha: complex, beta: complex, out: Any) -> Any:
         """A plain product goes straight to the devices, and not by way of the first."""
         if isinstance(operand, Pieces):
             raise TypeError(f"{name} is in Pieces; multiply them with S.spmm, or gather them first")
@@ -224,7 +224,7 @@ class ShardedOperator(Operator):
             return super()._product(name, operand, alpha, beta, out)
         return self.gather(self.spmm(self._place_whole(name, operand)))
 
-    def _place_whole(self, name: str, given: Any) -> Pieces:
+    def _place_whole(self, name: str, given: object) -> Pieces:
         matrix, dense = self._packed, self._operand(name, given)
         form, factors = _OPERAND_FORMS[matrix.axis], () if is_tracked(given) else None
         arrays = tuple(matrix.place(dense))
@@ -259,7 +259,7 @@ class ShardedOperator(Operator):
         return cast(dense, product_dtype(self.dtype, dense.dtype).name)
 
 
-def _is_on_host(given: Any) -> bool:
+def _is_on_host(given: object) -> bool:
     return str(getattr(given, "device", "cpu")) == "cpu"
 
 

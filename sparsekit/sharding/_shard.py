@@ -4,6 +4,8 @@ import sys
 from numbers import Integral
 from typing import Any
 
+from sparsekit.kernels.arrays import DType
+
 from .._core.arguments import checked_matrix, value_type
 from .._core.arrangement import arrange
 from ._choice import candidates, open_devices, worthwhile
@@ -16,7 +18,7 @@ def shard(
     devices: Any,
     policy: str = "row_wise",
     *,
-    dtype: Any = None,
+    dtype: DType = None,
     layout: str = "auto",
     blocksize: int | tuple[int, int] | None = None,
     among: Any = None,

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from ...runtime.jit import compiled, inlined
+from ...runtime.jit import Buffer, Pointer, compiled, inlined
 from ...runtime.lanewise import broadcast, exp, largest_lane, lowest_finite, maximum, select
 from ...runtime.pool import parallel
 from ...runtime.simd import (
@@ -31,8 +31,8 @@ from ...runtime.simd import (
     total,
     zeros,
 )
-from ...runtime.team import fork
-from .operands import kept_bits, plane_of, read_tokens
+from ...runtime.team import Work, fork
+from .operands import Tiles, kept_bits, plane_of, read_tokens
 
 DECODING_KEYS: Final = 32
 """How many keys `decode` takes at a time: they stay in L1, and `kept_bits` gives their mask."""
@@ -44,18 +44,18 @@ _SUM_REGISTERS: Final = min(256 // REGISTER_BYTES, 8)
 
 @parallel
 def decode(
-    work: Any,
-    scratch: Any,
+    work: Work,
+    scratch: Buffer,
     tiles: Any,
     band: Any,
     members: int,
     parts: int,
     scale: float,
-    q: Any,
+    q: tuple[int, ...],
     k: Any,
     v: Any,
-    out: Any,
-    lse: Any,
+    out: Buffer,
+    lse: Buffer,
 ) -> None:
     """Attention for one block row of a few queries, under `tiles`, or if that is None a `band`.
 
@@ -104,7 +104,7 @@ def decode(
 
 
 @compiled
-def merge(scratch: Any, members: int, parts: int, out: Any, lse: Any) -> None:
+def merge(scratch: Buffer, members: int, parts: int, out: Buffer, lse: Buffer) -> None:
     """Write `out` and `lse` from the parts that `decode` has left in `scratch`."""
     batch, heads, queries = lse.shape
     for group in range(batch * heads // members):
@@ -112,14 +112,16 @@ def merge(scratch: Any, members: int, parts: int, out: Any, lse: Any) -> None:
 
 
 @inlined
-def _partial(scratch: Any, unit: int, rows: int, value_dim: int) -> tuple[Any, Any, Any]:
+def _partial(scratch: Buffer, unit: int, rows: int, value_dim: int) -> tuple[Any, Any, Any]:
     """For each query of a unit: its weighted values, its largest score, and its total weight."""
     sums = shift(raw(scratch), unit * rows * (value_dim + 2))
     return sums, shift(sums, rows * value_dim), shift(sums, rows * (value_dim + 1))
 
 
 @inlined
-def _merge_group(scratch: Any, group: int, parts: int, rows: int, out: Any, lse: Any) -> None:
+def _merge_group(
+    scratch: Buffer, group: int, parts: int, rows: int, out: Buffer, lse: Buffer
+) -> None:
     value_dim = out.shape[3]
     for row in range(rows):
         sums, peaks, totals = _partial(scratch, group * parts, rows, value_dim)
@@ -140,7 +142,7 @@ def _merge_group(scratch: Any, group: int, parts: int, rows: int, out: Any, lse:
 
 @inlined
 def _line(
-    tiles: Any, band: Any, head: int, heads: int, queries: int, length: int
+    tiles: Tiles, band: Any, head: int, heads: int, queries: int, length: int
 ) -> tuple[int, int]:
     """A head's first tile, and how many it has. A band's tiles are `DECODING_KEYS` wide."""
     if tiles is None:
@@ -151,7 +153,7 @@ def _line(
 
 
 @inlined
-def _tile(tiles: Any, at: int, length: int) -> tuple[int, int]:
+def _tile(tiles: Tiles, at: int, length: int) -> tuple[int, int]:
     """A tile's first key, and how many it has."""
     if tiles is None:
         return at * DECODING_KEYS, min(DECODING_KEYS, length - at * DECODING_KEYS)
@@ -160,7 +162,7 @@ def _tile(tiles: Any, at: int, length: int) -> tuple[int, int]:
 
 
 @inlined
-def _kept(tiles: Any, band: Any, at: int, start: int, query: int) -> Any:
+def _kept(tiles: Tiles, band: Any, at: int, start: int, query: int) -> Any:
     """A bit for each key of a tile that a query keeps, from the key `start` on."""
     if tiles is None:
         low = min(max(band[0] + query - at * DECODING_KEYS, 0), DECODING_KEYS)
@@ -171,7 +173,7 @@ def _kept(tiles: Any, band: Any, at: int, start: int, query: int) -> Any:
 
 
 @inlined
-def _dots(out: Any, query: Any, keys: Any, count: int, dim: int) -> None:
+def _dots(out: Pointer, query: Pointer, keys: Pointer, count: int, dim: int) -> None:
     """`out[j] = query · keys[j]`, four keys at a time for as long as there are four."""
     like, j = zeros(out, lanes_in(out, _REGISTERS)), 0
     while j < count:
@@ -182,7 +184,7 @@ def _dots(out: Any, query: Any, keys: Any, count: int, dim: int) -> None:
 
 
 @inlined
-def _tile_dots(sums: Any, out: Any, query: Any, keys: Any, dim: int) -> int:
+def _tile_dots(sums: Any, out: Pointer, query: Pointer, keys: Pointer, dim: int) -> int:
     like, lanes = sums[0], lanes_in(out, _REGISTERS)
     whole = dim - dim % lanes
     for at in range(0, whole, lanes):
@@ -195,7 +197,7 @@ def _tile_dots(sums: Any, out: Any, query: Any, keys: Any, dim: int) -> int:
 
 
 @inlined
-def _softmax_step(dots: Any, kept: int, scale: float, peak: Any) -> tuple[Any, Any]:
+def _softmax_step(dots: Pointer, kept: int, scale: float, peak: Pointer) -> tuple[Any, Any]:
     """Turn one query's `dots` into weights, and raise `peak[0]` to their largest score.
 
     Returns the factor by which the earlier weights shrink, and the sum of the new ones.
@@ -216,7 +218,7 @@ def _softmax_step(dots: Any, kept: int, scale: float, peak: Any) -> tuple[Any, A
 
 @inlined
 def _add_weighted(
-    out: Any, carry: Any, weights: Any, kept: int, values: Any, count: int, dim: int
+    out: Pointer, carry: Pointer, weights: Pointer, kept: int, values: Pointer, count: int, dim: int
 ) -> None:
     """`out = carry * out + Σ weights[j] values[j]`, over the bits `j` that are set in `kept`."""
     like, lanes = zeros(out, lanes_in(out, _SUM_REGISTERS)), lanes_in(out, _SUM_REGISTERS)

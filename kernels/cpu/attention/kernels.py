@@ -18,46 +18,30 @@ from typing import Any, Final
 
 import numpy as np
 
-from ...runtime.jit import inlined
-from ...runtime.lanewise import (
-    broadcast,
-    exp,
-    lowest_finite,
-    maximum,
-    select,
-)
+from ...runtime.emit import Vector
+from ...runtime.jit import Arrays, Buffer, Pointer, inlined
+from ...runtime.lanewise import broadcast, exp, lowest_finite, maximum, select
 from ...runtime.pool import parallel
-from ...runtime.simd import (
-    fma,
-    lanes_in,
-    load,
-    outer_fma,
-    raw,
-    shift,
-    store,
-    tile,
-    times,
-    zeros,
-)
-from ...runtime.team import fork
-from .operands import clear_unkept, kept_bits, kept_span, plane_of, read_tokens
+from ...runtime.simd import fma, lanes_in, load, outer_fma, raw, shift, store, tile, times, zeros
+from ...runtime.team import Work, fork
+from .operands import Tiles, clear_unkept, kept_bits, kept_span, plane_of, read_tokens
 
 PANEL_REGISTERS: Final = 2
 
 
 @parallel
 def forward(
-    work: Any,
-    cuts: Any,
-    scratch: Any,
-    tiles: Any,
+    work: Work,
+    cuts: Buffer,
+    scratch: Buffer,
+    tiles: Tiles,
     heads: int,
     scale: float,
-    q: Any,
+    q: Buffer,
     k: Any,
     v: Any,
-    out: Any,
-    lse: Any,
+    out: Buffer,
+    lse: Buffer,
 ) -> None:
     """Write `out` and `lse`. A task takes the units `cuts[task] : cuts[task + 1]`."""
     task, _ = fork(work)
@@ -127,18 +111,18 @@ def forward(
 
 @parallel
 def backward(
-    work: Any,
-    cuts: Any,
-    scratch: Any,
-    tiles: Any,
+    work: Work,
+    cuts: Buffer,
+    scratch: Buffer,
+    tiles: Tiles,
     heads: int,
     scale: float,
     by_keys: bool,
-    mine: Any,
-    theirs: Any,
-    lse: Any,
-    delta: Any,
-    grads: Any,
+    mine: Arrays,
+    theirs: Arrays,
+    lse: Buffer,
+    delta: Buffer,
+    grads: Arrays,
 ) -> None:
     """One of the two passes, which mirror each other.
 
@@ -216,15 +200,15 @@ def backward(
 
 @inlined
 def _product(
-    out: Any,
+    out: Pointer,
     adds: bool,
-    carry: Any,
-    matrix: Any,
+    carry: Pointer,
+    matrix: Pointer,
     row_step: int,
     column_step: int,
     rows: int,
     columns: int,
-    panel: Any,
+    panel: Pointer,
 ) -> None:
     """`out = matrix @ panel`, plus `carry * out` if it `adds`. Both are panels."""
     like, lanes = zeros(out, lanes_in(out, PANEL_REGISTERS)), lanes_in(out, PANEL_REGISTERS)
@@ -242,7 +226,7 @@ def _product(
 
 @inlined
 def _tile_product(
-    sums: Any, out: Any, adds: bool, carry: Any, matrix: Any, steps: Any, panel: Any
+    sums: Any, out: Pointer, adds: bool, carry: Pointer, matrix: Pointer, steps: Any, panel: Pointer
 ) -> int:
     (row_step, column_step, columns), lanes = steps, lanes_in(out, PANEL_REGISTERS)
     for j in range(columns):
@@ -255,7 +239,7 @@ def _tile_product(
 
 
 @inlined
-def _to_panels(rows: Any, count: int, dim: int, panels: Any) -> None:
+def _to_panels(rows: Pointer, count: int, dim: int, panels: Pointer) -> None:
     """Transpose `count` rows into panels. The last one's spare lanes are zero."""
     lanes = lanes_in(panels, PANEL_REGISTERS)
     _fill(shift(panels, (count - 1) // lanes * lanes * dim), lanes * dim, zeros(panels, lanes))
@@ -266,7 +250,7 @@ def _to_panels(rows: Any, count: int, dim: int, panels: Any) -> None:
 
 
 @inlined
-def _from_panels(panels: Any, factors: Any, count: int, dim: int, rows: Any) -> None:
+def _from_panels(panels: Pointer, factors: Pointer, count: int, dim: int, rows: Pointer) -> None:
     """The inverse of `_to_panels`, with a factor for each row."""
     lanes = lanes_in(panels, PANEL_REGISTERS)
     for i in range(count):
@@ -276,14 +260,14 @@ def _from_panels(panels: Any, factors: Any, count: int, dim: int, rows: Any) -> 
 
 
 @inlined
-def _column(panels: Any, token: int, dim: int) -> Any:
+def _column(panels: Pointer, token: int, dim: int) -> Any:
     """Where a token's lane starts."""
     place = token % lanes_in(panels, PANEL_REGISTERS)
     return shift(panels, (token - place) * dim + place)
 
 
 @inlined
-def _fill(target: Any, count: int, vector: Any) -> None:
+def _fill(target: Pointer, count: int, vector: Vector) -> None:
     lanes = lanes_in(target, PANEL_REGISTERS)
     for at in range(0, count, lanes):
         store(target, at, vector, lanes)

@@ -3,7 +3,7 @@
 import math
 import sys
 from functools import cached_property, lru_cache
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import torch
@@ -135,7 +135,7 @@ class CpuAttention(Attention):
 
 def _share(
     mask: TiledMask, own: Tensor, q: Tensor, v: Tensor
-) -> tuple[NDArray[np.int64], NDArray[Any]]:
+) -> tuple[NDArray[np.int64], np.ndarray]:
     """Cut the blocks of `own` into tasks with equally many tiles, and give each its scratch.
 
     No sum crosses a cut, so the result does not depend on how many there are. For each token of a
@@ -202,7 +202,7 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def _as_array(tensor: Tensor) -> NDArray[Any]:
+def _as_array(tensor: Tensor) -> np.ndarray:
     """Contiguous and at least float32, with the batch folded into the heads. Shared if it is so."""
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     wide = tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()

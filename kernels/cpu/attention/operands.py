@@ -7,17 +7,9 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from ...runtime.emit import I32, Emitter, operation
-from ...runtime.jit import inlined
-from ...runtime.simd import (
-    lanes_in,
-    load,
-    prefetch,
-    raw,
-    shift,
-    store,
-    zeros,
-)
+from ...runtime.emit import I32, Emitter, Kind, Typed, operation
+from ...runtime.jit import Pointer, inlined
+from ...runtime.simd import lanes_in, load, prefetch, raw, shift, store, zeros
 
 
 class Tiles(NamedTuple):
@@ -42,7 +34,9 @@ Numba unpacks a flat tuple several times as fast as a named one."""
 
 
 @inlined
-def read_tokens(tensor: Any, head: int, first: int, count: int, spare: Any, copies: bool) -> Any:
+def read_tokens(
+    tensor: Any, head: int, first: int, count: int, spare: Pointer, copies: bool
+) -> Any:
     """`count` tokens of a `Strided`, contiguous and in the type of `spare`.
 
     They are copied to `spare` if they do not lie so, or if it `copies` in any case.
@@ -69,7 +63,7 @@ def read_tokens(tensor: Any, head: int, first: int, count: int, spare: Any, copi
 
 
 @inlined
-def clear_unkept(tiles: Any, kind: int, values: Any, count: int, dim: int) -> None:
+def clear_unkept(tiles: Tiles, kind: int, values: Pointer, count: int, dim: int) -> None:
     """Zero the values of the keys that no query of a tile keeps, since 0 × NaN is NaN."""
     row_bytes = (tiles.size + 7) >> 3
     for key in range(count):
@@ -82,13 +76,13 @@ def clear_unkept(tiles: Any, kind: int, values: Any, count: int, dim: int) -> No
 
 
 @inlined
-def plane_of(tiles: Any, head: int, heads: int) -> Any:
+def plane_of(tiles: Tiles, head: int, heads: int) -> Any:
     """The plane of a query head, which is counted through the whole batch."""
     return head % heads * tiles.planes // heads
 
 
 @inlined
-def kept_span(tiles: Any, kind: int, own: int, count: int, others: int) -> tuple[int, int]:
+def kept_span(tiles: Tiles, kind: int, own: int, count: int, others: int) -> tuple[int, int]:
     """The range of a tile's other tokens outside which `count` own ones keep nothing."""
     start, stop, wanted = 0, min(tiles.size, others), (1 << count) - 1
     if kind >= 0:
@@ -100,20 +94,20 @@ def kept_span(tiles: Any, kind: int, own: int, count: int, others: int) -> tuple
 
 
 @inlined
-def kept_bits(tiles: Any, kind: int, first: int, row: int) -> Any:
+def kept_bits(tiles: Tiles, kind: int, first: int, row: int) -> Any:
     """A row of a partial tile's bits, from the `first` on: one for each lane."""
     start = (kind * tiles.size + row) * ((tiles.size + 7) >> 3)
     return _word(raw(tiles.bits), start + (first >> 3)) >> (first & 7)
 
 
 @operation(lambda address, like: like)
-def _pointer(e: Emitter, kind: Any, address: Any, like: Any) -> Any:
+def _pointer(e: Emitter, kind: Kind, address: Typed, like: Typed) -> Any:
     """An address as a pointer of the same type as `like`."""
     return e.builder.inttoptr(e.index(address), like[1].type)
 
 
 @operation(lambda address, at: types.float32)
-def _bfloat16(e: Emitter, kind: Any, address: Any, at: Any) -> Any:
+def _bfloat16(e: Emitter, kind: Kind, address: Typed, at: Typed) -> Any:
     """Element `at` of an array of bfloat16, which is the upper half of a float32."""
     halves = e.builder.inttoptr(e.index(address), ir.IntType(16).as_pointer())
     half = e.builder.load(e.builder.gep(halves, [e.index(at)]))
@@ -121,7 +115,7 @@ def _bfloat16(e: Emitter, kind: Any, address: Any, at: Any) -> Any:
 
 
 @operation(lambda pointer, at: types.int64)
-def _word(e: Emitter, kind: Any, pointer: Any, at: Any) -> Any:
+def _word(e: Emitter, kind: Kind, pointer: Typed, at: Typed) -> Any:
     """Four bytes, the first of them lowest."""
     address = e.builder.bitcast(e.address(pointer, at), I32.as_pointer())
     return e.index((types.uint32, e.builder.load(address, align=1)))

@@ -4,8 +4,9 @@ They are ours and not BLAS's, whose threads would spin on the cores that the nex
 needs. Both work on strips that stay in the cache, and sum a tile of results in registers.
 """
 
-from typing import Any, Final
+from typing import Final
 
+from ...runtime.jit import Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import elements_of
 from ...runtime.simd import (
@@ -22,7 +23,7 @@ from ...runtime.simd import (
     total,
     zeros,
 )
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 TILE: Final = 4
 STRIP: Final = 512
@@ -31,7 +32,7 @@ _REGISTERS: Final = 4 if REGISTER_BYTES == 64 else 2
 
 
 @parallel
-def gram(work: Any, x: Any, y: Any, sums: Any) -> None:
+def gram(work: Work, x: Buffer, y: Buffer, sums: Buffer) -> None:
     """`sums[task, i, j] += x[i]ᴴ y[j]`. `sums` has room for whole tiles of `y`."""
     task, tasks = fork(work)
     (p, n), last, room = x.shape, len(y) - 1, sums.shape[2]
@@ -64,7 +65,7 @@ def gram(work: Any, x: Any, y: Any, sums: Any) -> None:
 
 
 @parallel
-def combine(work: Any, out: Any, x: Any, weights: Any, scratch: Any) -> None:
+def combine(work: Work, out: Buffer, x: Buffer, weights: Buffer, scratch: Buffer) -> None:
     """`out[j] = Σ weights[i, j] x[i]`. `weights` is padded to whole tiles of `out`.
 
     Each strip of `x` is first copied to `scratch[task]`, so `out` may be some of its rows.

@@ -1,9 +1,8 @@
 """Launches for the products of blocks."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...optional import BlockBackend
 from ...runtime.pool import get_num_threads, task_count
@@ -17,13 +16,13 @@ _MOST_TASKS: Final = 64
 class CpuBlocks(BlockBackend[np.ndarray]):
     """The part of the back end that eigensolvers iterate with."""
 
-    def gram(self, x: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
+    def gram(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         tasks = min(task_count(x.size), _MOST_TASKS, 1 + x.shape[1] // STRIP)
         sums = np.zeros((tasks, len(x), _whole_tiles(len(y))), x.dtype)
         kernels.gram(tasks, x, y, sums)
         return np.asarray(sums.sum(0)[:, : len(y)])
 
-    def combine(self, out: NDArray[Any], x: NDArray[Any], weights: NDArray[Any]) -> None:
+    def combine(self, out: np.ndarray, x: np.ndarray, weights: np.ndarray) -> None:
         padded = np.zeros((len(x), _whole_tiles(len(out))), x.dtype)
         padded[:, : len(out)] = weights
         tasks = min(task_count(x.size), get_num_threads())

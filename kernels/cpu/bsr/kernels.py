@@ -6,8 +6,9 @@ blocks were hidden. The two differ only in the strides between a block's rows an
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Final
+from typing import Final
 
+from ...runtime.jit import Arrays, Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row, inner
 from ...runtime.simd import (
@@ -24,7 +25,7 @@ from ...runtime.simd import (
     total,
     zeros,
 )
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 # Rows of the dense operand that one pass over a tile of sums takes; their panel stays in L1.
 _DEPTH: Final = 256
@@ -36,25 +37,23 @@ def spmv_for(rows: int, fixed_width: int) -> Callable[..., None]:
 
     @parallel
     def spmv(
-        work: Any,
-        data: Any,
-        indices: Any,
-        indptr: Any,
+        work: Work,
+        A: Arrays,
         height: int,
         width: int,
         by_rows: bool,
-        x: Any,
-        out: Any,
+        x: Buffer,
+        out: Buffer,
         alpha: complex,
         beta: complex,
-        against: Any,
-        sums: Any,
+        against: Buffer,
+        sums: Buffer,
     ) -> None:
         """`x` is (k, n) and `out` (k, m). `rows` rows are summed at once, lanes along the block."""
         task, tasks = fork(work)
         width = fixed_width or width
-        (k, n), m, stored = x.shape, out.shape[1], len(indices)
-        values, columns, starts = raw((data, indices, indptr))
+        (k, n), m, stored = x.shape, out.shape[1], len(A[1])
+        values, columns, starts = raw(A)
         first = first_row(task, tasks, starts, m // height)
         last = first_row(task + 1, tasks, starts, m // height)
         block_step, extent = width if by_rows else height * width, n // width
@@ -93,18 +92,16 @@ def spmv_for(rows: int, fixed_width: int) -> Callable[..., None]:
 def spmm_for(rows: int, fixed_width: int, registers: int) -> Callable[..., None]:
     @parallel
     def spmm(
-        work: Any,
-        data: Any,
-        indices: Any,
-        indptr: Any,
+        work: Work,
+        A: Arrays,
         height: int,
         width: int,
         by_rows: bool,
-        dense: Any,
+        dense: Buffer,
         n: int,
         dense_step: int,
         panel_step: int,
-        out: Any,
+        out: Buffer,
         alpha: complex,
         beta: complex,
     ) -> None:
@@ -114,8 +111,8 @@ def spmm_for(rows: int, fixed_width: int, registers: int) -> Callable[..., None]
         """
         task, tasks = fork(work)
         width = fixed_width or width
-        (m, k), stored = out.shape, len(indices)
-        values, columns, starts, target = raw((data, indices, indptr, out))
+        (m, k), stored = out.shape, len(A[1])
+        (values, columns, starts), target = raw(A), raw(out)
         lanes = lanes_in(target, registers)
         like = zeros(target, lanes)
         block_step, extent = width if by_rows else height * width, n // width

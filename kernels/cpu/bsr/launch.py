@@ -1,10 +1,8 @@
 """A BSR matrix, and the launches that make up its products."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...arrays import HostMatrix, bsr_array
 from ...runtime.operands import split_panels
@@ -20,22 +18,19 @@ class Bsr(CpuMatrix):
 
     shape: tuple[int, int]
     blocksize: tuple[int, int]
-    data: NDArray[Any]
-    indices: NDArray[Any]
-    indptr: NDArray[Any]
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
     by_rows: bool = False
 
     layout = "bsr"
 
     def __post_init__(self) -> None:
         self.dtype, self.work = self.data.dtype, len(self.data) + self.shape[0]
-        self._arguments = self.data, self.indices, self.indptr, *self.blocksize, self.by_rows
+        self._arrays = self.data, self.indices, self.indptr
+        self._arguments = self._arrays, *self.blocksize, self.by_rows
 
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes + self.indices.nbytes + self.indptr.nbytes
-
-    def with_values(self, values: NDArray[Any]) -> "Bsr":
+    def with_values(self, values: np.ndarray) -> "Bsr":
         return replace(self, data=np.array(values))
 
     def unpack(self) -> HostMatrix:
@@ -47,12 +42,12 @@ class Bsr(CpuMatrix):
         rows.data[:] = self.data
         return rows
 
-    def _spmv(self, tasks: int, *operands: Any) -> None:
+    def _spmv(self, tasks: int, *operands: object) -> None:
         height, width = self.blocksize
         kernel = kernels.spmv_for(min(height, 4 if height > SMALL else SMALL), _unrolled(width))
         kernel(tasks, *self._arguments, *operands)
 
-    def _spmm(self, dense: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
+    def _spmm(self, dense: np.ndarray, out: np.ndarray, alpha: complex, beta: complex) -> None:
         (height, width), (n, k) = self.blocksize, dense.shape
         rows = _tile_rows(height, dense.dtype)
         registers = panel_registers(dense, most=4 if REGISTER_BYTES == 64 or rows <= 3 else 2)
@@ -71,7 +66,7 @@ def _unrolled(width: int) -> int:
     return width if width <= SMALL else 0
 
 
-def _tile_rows(height: int, dtype: np.dtype[Any]) -> int:
+def _tile_rows(height: int, dtype: np.dtype) -> int:
     """Rows to a tile of sums: as many as the registers hold, unless the last tile wastes more."""
     choices = (3, 2) if dtype.kind == "c" else (6, 5, 4)
     if height <= choices[0]:

@@ -1,22 +1,22 @@
 """Finding the blocks that a CSR matrix consists of."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ...runtime.jit import Buffer
 from ...runtime.pool import parallel, task_count
 from ...runtime.ranges import elements_of
 from ...runtime.simd import raw, shift
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 # Blocks up to this size are unrolled whole, and are the ones looked for in a CSR matrix.
 SMALL: Final = 6
 
 
 def hidden_blocks(
-    shape: tuple[int, int], indices: NDArray[Any], indptr: NDArray[Any]
-) -> tuple[int, NDArray[Any], NDArray[Any]] | None:
+    shape: tuple[int, int], indices: np.ndarray, indptr: np.ndarray
+) -> tuple[int, np.ndarray, np.ndarray] | None:
     """The side, `indices` and `indptr` of small, full, square blocks, if there is nothing else."""
     for size in range(SMALL, 1, -1):
         if shape[0] % size or shape[1] % size or len(indices) % size**2:
@@ -33,7 +33,9 @@ def hidden_blocks(
 
 
 @parallel
-def _find_blocks(work: Any, indices: Any, indptr: Any, size: int, block_columns: Any) -> None:
+def _find_blocks(
+    work: Work, indices: Buffer, indptr: Buffer, size: int, block_columns: Buffer
+) -> None:
     """Write the column of each `size` × `size` block, or raise at the first sign of none."""
     task, tasks = fork(work)
     columns, starts = raw((indices, indptr))

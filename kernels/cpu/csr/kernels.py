@@ -1,42 +1,29 @@
-"""CSR products. The kernels check every pointer and index, so they can run on a user's arrays."""
+"""CSR products with `A = (data, indices, indptr)`, which may be a user's: all of it is checked."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
+from ...runtime.jit import Arrays, Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row, inner
-from ...runtime.simd import (
-    blend,
-    fma,
-    lanes_in,
-    load,
-    outside,
-    prefetch,
-    raw,
-    shift,
-    zero,
-    zeros,
-)
-from ...runtime.team import fork
+from ...runtime.simd import blend, fma, lanes_in, load, outside, prefetch, raw, shift, zero, zeros
+from ...runtime.team import Work, fork
 
 
 @cache
 def spmv_for(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., None]:
     @parallel
     def spmv(
-        work: Any,
-        data: Any,
-        indices: Any,
-        indptr: Any,
-        x: Any,
-        out: Any,
+        work: Work,
+        A: Arrays,
+        x: Buffer,
+        out: Buffer,
         alpha: complex,
         beta: complex,
-        against: Any,
-        sums: Any,
+        against: Buffer,
+        sums: Buffer,
     ) -> None:
         """`x` is (k, n) and `out` (k, m). A row is summed in order, unfused, just as SciPy does.
 
@@ -44,8 +31,8 @@ def spmv_for(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., N
         every fourth entry if `long_rows`.
         """
         task, tasks = fork(work)
-        (k, n), m, stored = x.shape, out.shape[1], len(indices)
-        values, columns, starts = raw((data, indices, indptr))
+        (k, n), m, stored = x.shape, out.shape[1], len(A[1])
+        values, columns, starts = raw(A)
         first, last = first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)
         for j in range(k):
             source, target = shift(raw(x), j * n), shift(raw(out), j * m)
@@ -93,11 +80,11 @@ def spmv_for(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., N
 
 
 @parallel
-def absolute_spmv(work: Any, data: Any, indices: Any, indptr: Any, x: Any, out: Any) -> None:
+def absolute_spmv(work: Work, A: Arrays, x: Buffer, out: Buffer) -> None:
     """`out = |A||x|`, for one vector."""
     task, tasks = fork(work)
-    m, n, stored = len(out), len(x), len(indices)
-    values, columns, starts, source, target = raw((data, indices, indptr, x, out))
+    m, n, stored = len(out), len(x), len(A[1])
+    (values, columns, starts), (source, target) = raw(A), raw((x, out))
     for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
         start, stop, total = starts[row], starts[row + 1], 0.0
         if outside(stop, stored + 1) or outside(start, stop + 1):
@@ -115,19 +102,12 @@ def absolute_spmv(work: Any, data: Any, indices: Any, indptr: Any, x: Any, out: 
 def spmm_for(registers: int) -> Callable[..., None]:
     @parallel
     def spmm(
-        work: Any,
-        data: Any,
-        indices: Any,
-        indptr: Any,
-        dense: Any,
-        out: Any,
-        alpha: complex,
-        beta: complex,
+        work: Work, A: Arrays, dense: Buffer, out: Buffer, alpha: complex, beta: complex
     ) -> None:
         """`dense` is (n, k) and `out` (m, k). A panel of a row of `out` is summed in registers."""
         task, tasks = fork(work)
-        (n, k), m, stored = dense.shape, len(out), len(indices)
-        values, columns, starts, source, target = raw((data, indices, indptr, dense, out))
+        (n, k), m, stored = dense.shape, len(out), len(A[1])
+        (values, columns, starts), (source, target) = raw(A), raw((dense, out))
         lanes = lanes_in(target, registers)
         for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
             start, stop = starts[row], starts[row + 1]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays import HostMatrix, csr_array
+from ...runtime.operands import KERNEL_DTYPES
 from ...runtime.pool import get_num_threads, task_count
 from ..matrix import CpuMatrix, panel_registers, spmm_tasks
 from ..vector import kernels as vector
@@ -18,6 +19,7 @@ from .sliced import DIAGONALS, ROW, SLICE, STENCIL, VALUE
 _LONG_ROW: Final = 16
 # With fewer entries a matrix stays in the cache, where prefetching long rows only costs time.
 _BEYOND_CACHE: Final = 1 << 21
+_INDEX_DTYPES: Final = frozenset(map(np.dtype, (np.int32, np.int64)))
 
 
 class Csr(CpuMatrix):
@@ -26,35 +28,26 @@ class Csr(CpuMatrix):
     layout = "csr"
 
     def __init__(
-        self,
-        shape: tuple[int, int],
-        data: NDArray[Any],
-        indices: NDArray[Any],
-        indptr: NDArray[Any],
+        self, shape: tuple[int, int], data: np.ndarray, indices: np.ndarray, indptr: np.ndarray
     ) -> None:
         self.shape, self.dtype, self.work = shape, data.dtype, len(data) + shape[0]
         self._arrays = data, indices, indptr
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays)
-
-    def with_values(self, values: NDArray[Any]) -> "Csr":
+    def with_values(self, values: np.ndarray) -> "Csr":
         return Csr(self.shape, np.array(values), *self._arrays[1:])
 
     def unpack(self) -> HostMatrix:
         return csr_array(self._arrays, self.shape, copy=True)
 
-    def _spmv(self, tasks: int, x: Any, out: Any, alpha: complex, beta: complex, *dot: Any) -> None:
-        stored = len(self._arrays[0])
-        short_rows = stored < _LONG_ROW * self.shape[0]
-        long_rows = not short_rows and stored > _BEYOND_CACHE
-        kernel = kernels.spmv_for(alpha != 1 or beta != 0, short_rows, long_rows)
-        kernel(tasks, *self._arrays, x, out, alpha, beta, *dot)
+    def _spmv(
+        self, tasks: int, x: object, out: Any, alpha: complex, beta: complex, *dot: Any
+    ) -> None:
+        kernel = _spmv_kernel(len(self._arrays[0]), self.shape[0], alpha != 1 or beta != 0)
+        kernel(tasks, self._arrays, x, out, alpha, beta, *dot)
 
-    def _spmm(self, dense: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
+    def _spmm(self, dense: np.ndarray, out: np.ndarray, alpha: complex, beta: complex) -> None:
         kernel = kernels.spmm_for(panel_registers(dense, most=8))
-        kernel(spmm_tasks(self.work, dense), *self._arrays, dense, out, alpha, beta)
+        kernel(spmm_tasks(self.work, dense), self._arrays, dense, out, alpha, beta)
 
 
 @dataclass(eq=False)
@@ -66,22 +59,18 @@ class Sliced(CpuMatrix):
     kinds: NDArray[np.uint8]
     order: NDArray[np.uint16]
     lengths: NDArray[np.uint8]
-    indptr: NDArray[Any]
-    offsets: NDArray[Any]
-    data: NDArray[Any]
+    indptr: np.ndarray
+    offsets: np.ndarray
+    data: np.ndarray
 
     layout = "sliced"
 
     def __post_init__(self) -> None:
         self.dtype, self.work = self.data.dtype, int(self.indptr[-1]) + self.shape[0]
-        self._plan = self.table, self.kinds, self.order, self.lengths, self.indptr
-        self._arrays = *self._plan, self.offsets, self.data
+        plan = self.table, self.kinds, self.order, self.lengths, self.indptr
+        self._arrays = *plan, self.offsets, self.data
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays)
-
-    def with_values(self, values: NDArray[Any]) -> "Sliced":
+    def with_values(self, values: np.ndarray) -> "Sliced":
         # New values need not repeat, so each stencil gets room for all eight of its rows.
         stencils = self.kinds == STENCIL
         growth = np.cumsum(stencils * self.lengths[::SLICE], dtype=np.int64) * (SLICE - 1)
@@ -89,26 +78,59 @@ class Sliced(CpuMatrix):
         table[VALUE, 1:] += growth[(table[ROW, 1:] - 1) // SLICE]
         kinds = np.where(stencils, np.uint8(DIAGONALS), self.kinds)
         new = replace(self, table=table, kinds=kinds, data=np.zeros(table[VALUE, -1], values.dtype))
-        fill(task_count(self.work), *new._arrays, self.indptr[:0], np.ascontiguousarray(values))
+        fill(task_count(self.work), new._arrays, self.indptr[:0], np.ascontiguousarray(values))
         return new
 
     def unpack(self) -> HostMatrix:
         indices = np.empty(self.indptr[-1], self.indptr.dtype)
         data = np.empty(len(indices), self.dtype)
-        extract(task_count(self.work), *self._arrays, indices, data)
+        extract(task_count(self.work), self._arrays, indices, data)
         return csr_array((data, indices, self.indptr.copy()), self.shape)
 
     def _spmv(self, tasks: int, *operands: Any) -> None:
-        sliced.spmv(tasks, *self._arrays, *operands)
+        sliced.spmv(tasks, self._arrays, *operands)
 
-    def _spmm(self, dense: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
+    def _spmm(self, dense: np.ndarray, out: np.ndarray, alpha: complex, beta: complex) -> None:
         kernel = sliced.spmm(panel_registers(dense, most=8))
-        kernel(spmm_tasks(self.work, dense), *self._arrays, dense, out, alpha, beta)
+        kernel(spmm_tasks(self.work, dense), self._arrays, dense, out, alpha, beta)
+
+
+def matvec(matrix: HostMatrix, x: np.ndarray) -> np.ndarray | None:
+    """`A x` for a CSR matrix, in fewer steps than SciPy takes to reach its own kernel.
+
+    It gives None if any array would need converting, or is at fault.
+    """
+    data, indices, indptr = arrays = matrix.data, matrix.indices, matrix.indptr
+    dtype, shape, stored = x.dtype, matrix.shape, data.size
+    if not (
+        (indptr.size - 1, x.size) == shape
+        and x.ndim == data.ndim == indices.ndim == indptr.ndim == 1
+        and stored == len(indices)
+        and dtype is data.dtype
+        and dtype in KERNEL_DTYPES
+        and indices.dtype in _INDEX_DTYPES
+        and indptr.dtype in _INDEX_DTYPES
+        and x.flags.carray & data.flags.carray & indices.flags.carray & indptr.flags.carray
+        and indptr.item(0) == 0
+    ):
+        return None
+    m, (one, zero) = shape[0], (1 + 0j, 0j) if dtype.kind == "c" else (1.0, 0.0)
+    y = (out := np.empty(m, dtype))[None]
+    try:
+        _spmv_kernel(stored, m)(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
+    except IndexError:
+        return None
+    return out
+
+
+def _spmv_kernel(stored: int, rows: int, scaled: bool = False) -> Callable[..., None]:
+    short_rows = stored < _LONG_ROW * rows
+    return kernels.spmv_for(scaled, short_rows, not short_rows and stored > _BEYOND_CACHE)
 
 
 def scatter_product(
-    kernel: Callable[..., None], arrays: tuple[NDArray[Any], ...], rows: int, dense: NDArray[Any]
-) -> NDArray[Any]:
+    kernel: Callable[..., None], arrays: tuple[np.ndarray, ...], rows: int, dense: np.ndarray
+) -> np.ndarray:
     """`A dense` by a kernel of `scatter`, on its `arrays`. `dense` has the result's type."""
     columns = dense.reshape(len(dense), 1) if dense.ndim == 1 else dense
     stored, k = len(arrays[0]), columns.shape[1]
@@ -117,7 +139,7 @@ def scatter_product(
     tasks = min(tasks, get_num_threads()) if tasks > 1 else 1
     out = np.zeros((rows, k), dense.dtype)
     others = np.zeros((tasks - 1, 1, out.size), dense.dtype)
-    kernel(tasks, *arrays, columns, out, others)
+    kernel(tasks, arrays, columns, out, others)
     if tasks > 1:
         # As reals, since a complex 1 times an infinity would be a NaN.
         real = out.real.dtype

@@ -1,15 +1,16 @@
 """Packing a CSR matrix into the layout that `sliced` describes, and unpacking it."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
 from ...runtime.copying import cleared, flat_copy
+from ...runtime.jit import Arrays, Buffer
 from ...runtime.pool import TASK_SIZE, parallel, task_count
 from ...runtime.simd import raw, shift
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 from .sliced import (
     BASE,
     DIAGONALS,
@@ -33,8 +34,8 @@ _memcmp = types.ExternalFunction("memcmp", types.intc(types.intp, types.intp, ty
 
 
 def slice_rows(
-    shape: tuple[int, int], data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any]
-) -> tuple[NDArray[Any], ...]:
+    shape: tuple[int, int], data: np.ndarray, indices: np.ndarray, indptr: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """The arrays of a `Sliced`, from valid CSR arrays of fewer than 2³² columns."""
     rows, tasks = shape[0], task_count(len(data) + shape[0])
     table = _cut_windows(indptr)
@@ -42,15 +43,15 @@ def slice_rows(
     plan = table, kinds, order, np.empty(rows, np.uint8), flat_copy(indptr)
     spans = np.empty(table.shape[1] - 1, np.int64)
     scratch = np.empty((tasks, _WINDOW + _LONG + 1), np.int32)
-    _group(tasks, *plan, indices, data.ctypes.data, data.itemsize, spans, scratch)
+    _group(tasks, plan, indices, data.ctypes.data, data.itemsize, spans, scratch)
     np.cumsum(table[INDEX : VALUE + 1], axis=1, out=table[INDEX : VALUE + 1])
     offsets = cleared(table[INDEX, -1], np.uint16 if spans.max() < 1 << 16 else np.uint32)
     values = cleared(table[VALUE, -1], data.dtype)
-    fill(tasks, *plan, offsets, values, indices, data)
-    return (*plan, offsets, values)
+    fill(tasks, arrays := (*plan, offsets, values), indices, data)
+    return arrays
 
 
-def _cut_windows(indptr: NDArray[Any]) -> NDArray[np.int64]:
+def _cut_windows(indptr: np.ndarray) -> NDArray[np.int64]:
     """A table with the windows' rows and entries. Heavy windows are cut short, for balance."""
     rows = len(indptr) - 1
     bounds = np.minimum(np.arange(0, rows + _WINDOW, _WINDOW), rows)
@@ -66,24 +67,18 @@ def _cut_windows(indptr: NDArray[Any]) -> NDArray[np.int64]:
 
 @parallel
 def _group(
-    work: Any,
-    table: Any,
-    kinds: Any,
-    order: Any,
-    lengths: Any,
-    indptr: Any,
-    indices: Any,
+    work: Work,
+    plan: Arrays,
+    indices: Buffer,
     data_address: int,
     itemsize: int,
-    spans: Any,
-    scratch: Any,
+    spans: Buffer,
+    scratch: Buffer,
 ) -> None:
     """Group each window's rows into slices, and note its sizes and its range of columns."""
     task, tasks = fork(work)
-    size = table.shape[1]
-    cells, kind, rows, widths, starts, columns = raw(
-        (table, kinds, order, lengths, indptr, indices)
-    )
+    table, size = plan[0], plan[0].shape[1]
+    (cells, kind, rows, widths, starts), columns = raw(plan), raw(indices)
     loose = shift(raw(scratch), task * scratch.shape[1])
     counts = shift(loose, _WINDOW)
     first_window, last_window = windows_of(task, tasks, table)
@@ -149,63 +144,41 @@ def _group(
 
 
 @parallel
-def fill(
-    work: Any,
-    table: Any,
-    kinds: Any,
-    order: Any,
-    lengths: Any,
-    indptr: Any,
-    offsets: Any,
-    values: Any,
-    indices: Any,
-    data: Any,
-) -> None:
+def fill(work: Work, A: Arrays, indices: Buffer, data: Buffer) -> None:
     """Copy CSR's `data`, and its `indices` unless those are empty, to their places."""
     task, tasks = fork(work)
-    starts = raw(indptr)
+    table, (_, kinds, order, lengths, starts, offsets, values) = A[0], raw(A)
     first_window, last_window = windows_of(task, tasks, table)
     for w in range(first_window, last_window):
         first, last, index, value, base = window(table, w)
         for at in range(first, last):
-            row, kind = first + raw(order)[at], raw(kinds)[at >> 3]
+            row, kind = first + order[at], kinds[at >> 3]
             start, length = starts[row], starts[row + 1] - starts[row]
             i, i_step, moved, v, v_step, index, value = locate(
-                kind, at & 7, raw(lengths)[at & -8], length, index, value
+                kind, at & 7, lengths[at & -8], length, index, value
             )
             if len(indices) and not moved:
                 for entry in range(length):
-                    raw(offsets)[i + entry * i_step] = raw(indices)[start + entry] - base
+                    offsets[i + entry * i_step] = raw(indices)[start + entry] - base
             if kind != STENCIL or not moved:
                 for entry in range(length):
-                    raw(values)[v + entry * v_step] = raw(data)[start + entry]
+                    values[v + entry * v_step] = raw(data)[start + entry]
 
 
 @parallel
-def extract(
-    work: Any,
-    table: Any,
-    kinds: Any,
-    order: Any,
-    lengths: Any,
-    indptr: Any,
-    offsets: Any,
-    values: Any,
-    indices: Any,
-    data: Any,
-) -> None:
-    """The inverse of `_fill`."""
+def extract(work: Work, A: Arrays, indices: Buffer, data: Buffer) -> None:
+    """The inverse of `fill`."""
     task, tasks = fork(work)
-    starts = raw(indptr)
+    table, (_, kinds, order, lengths, starts, offsets, values) = A[0], raw(A)
     first_window, last_window = windows_of(task, tasks, table)
     for w in range(first_window, last_window):
         first, last, index, value, base = window(table, w)
         for at in range(first, last):
-            row = first + raw(order)[at]
+            row = first + order[at]
             start, length = starts[row], starts[row + 1] - starts[row]
             i, i_step, moved, v, v_step, index, value = locate(
-                raw(kinds)[at >> 3], at & 7, raw(lengths)[at & -8], length, index, value
+                kinds[at >> 3], at & 7, lengths[at & -8], length, index, value
             )
             for entry in range(length):
-                raw(indices)[start + entry] = base + moved + raw(offsets)[i + entry * i_step]
-                raw(data)[start + entry] = raw(values)[v + entry * v_step]
+                raw(indices)[start + entry] = base + moved + offsets[i + entry * i_step]
+                raw(data)[start + entry] = values[v + entry * v_step]

@@ -14,13 +14,14 @@ ROWS       are too long or uneven to pad                         as in CSR    as
 
 Indices count from the window's first column, in 16 bits when every window is narrow enough. Each
 row keeps its entries in their order, duplicates too, so nothing is lost. `layout` builds it.
+Kernels take the arrays of a `launch.Sliced` as one tuple, in the order of its fields.
 """
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Final
 
-from ...runtime.jit import inlined
+from ...runtime.jit import Arrays, Buffer, inlined
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row, inner
 from ...runtime.simd import (
@@ -38,7 +39,7 @@ from ...runtime.simd import (
     zero,
     zeros,
 )
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 SLICE: Final = 8
 STENCIL, DIAGONALS, GATHER, ROWS = range(4)
@@ -47,7 +48,7 @@ ROW, ENTRY, INDEX, VALUE, BASE = range(5)
 
 
 @inlined
-def windows_of(task: int, tasks: int, table: Any) -> tuple[int, int]:
+def windows_of(task: int, tasks: int, table: Buffer) -> tuple[int, int]:
     """The windows that a task takes."""
     count = table.shape[1] - 1
     entries = shift(raw(table), ENTRY * (count + 1))
@@ -55,7 +56,7 @@ def windows_of(task: int, tasks: int, table: Any) -> tuple[int, int]:
 
 
 @inlined
-def window(table: Any, w: int) -> tuple[int, int, int, int, int]:
+def window(table: Buffer, w: int) -> tuple[int, int, int, int, int]:
     """A window's first row, last row plus one, first index, first value and first column."""
     cells, size = shift(raw(table), w), table.shape[1]
     return cells[0], cells[1], cells[INDEX * size], cells[VALUE * size], cells[BASE * size]
@@ -86,25 +87,19 @@ def locate(kind: int, place: int, width: int, length: int, index: int, value: in
 
 @parallel
 def spmv(
-    work: Any,
-    table: Any,
-    kinds: Any,
-    order: Any,
-    lengths: Any,
-    indptr: Any,
-    offsets: Any,
-    data: Any,
-    x: Any,
-    out: Any,
+    work: Work,
+    A: Arrays,
+    x: Buffer,
+    out: Buffer,
     alpha: complex,
     beta: complex,
-    against: Any,
-    sums: Any,
+    against: Buffer,
+    sums: Buffer,
 ) -> None:
     """`x` is (k, n) and `out` (k, m), summed in their type. A window serves all k while cached."""
     task, tasks = fork(work)
     (k, n), m = x.shape, out.shape[1]
-    rows, widths, starts, columns, values = raw((order, lengths, indptr, offsets, data))
+    table, (_, kinds, rows, widths, starts, columns, values) = A[0], raw(A)
     first_window, last_window = windows_of(task, tasks, table)
     for j in range(k if len(sums) else 0):
         raw(sums)[task * k + j] = zero(raw(sums))
@@ -113,7 +108,7 @@ def spmv(
             first, last, index, value, base = window(table, w)
             source, target = shift(raw(x), j * n + base), shift(raw(out), j * m + first)
             for at in range(first, last, SLICE):
-                kind, width = raw(kinds)[at >> 3], widths[at]
+                kind, width = kinds[at >> 3], widths[at]
                 result = zeros(target, SLICE)
                 if kind == STENCIL:
                     for _ in range(width):
@@ -172,36 +167,26 @@ def spmm(registers: int) -> Callable[..., None]:
 
     @parallel
     def spmm(
-        work: Any,
-        table: Any,
-        kinds: Any,
-        order: Any,
-        lengths: Any,
-        indptr: Any,
-        offsets: Any,
-        data: Any,
-        dense: Any,
-        out: Any,
-        alpha: complex,
-        beta: complex,
+        work: Work, A: Arrays, dense: Buffer, out: Buffer, alpha: complex, beta: complex
     ) -> None:
         """`dense` is (n, k) and `out` (m, k). The lanes run along k, so rows are taken singly."""
         task, tasks = fork(work)
-        k, final = dense.shape[1], len(offsets) - 1
-        starts, columns, values, source, target = raw((indptr, offsets, data, dense, out))
+        k, final = dense.shape[1], len(A[5]) - 1
+        table, (_, kinds, order, lengths, starts, columns, values) = A[0], raw(A)
+        source, target = raw((dense, out))
         lanes = lanes_in(target, registers)
         first_window, last_window = windows_of(task, tasks, table)
         for w in range(first_window, last_window):
             first, last, index, value, base = window(table, w)
             for at in range(first, last):
-                row = first + raw(order)[at]
-                length, width = starts[row + 1] - starts[row], raw(lengths)[at & -8]
+                row = first + order[at]
+                length, width = starts[row + 1] - starts[row], lengths[at & -8]
                 i, i_step, moved, v, v_step, index, value = locate(
-                    raw(kinds)[at >> 3], at & 7, width, length, index, value
+                    kinds[at >> 3], at & 7, width, length, index, value
                 )
                 # Operands are fetched two rows ahead, which may be in the next slice.
                 lead = 16 if i_step == 1 else 2 if at & 7 < SLICE - 2 else (width - 1) * SLICE + 2
-                coming = first + raw(order)[min(at + 4, last - 1)]
+                coming = first + order[min(at + 4, last - 1)]
                 # A slice's rows share their lines of values, so each row fetches a different one.
                 prefetch(values, v + 256 + (at & 7) * (SLICE - 1), 1)
                 for panel in range(0, k, lanes):

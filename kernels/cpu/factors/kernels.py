@@ -1,14 +1,18 @@
 """Incomplete factorisation, triangular solves and fill counts: serial, on trusted, sorted CSR."""
 
-from typing import Any
-
-from ...runtime.jit import compiled
+from ...runtime.jit import Arrays, Buffer, compiled
 from ...runtime.simd import raw, shift
 
 
 @compiled
 def factor_in_place(
-    data: Any, indices: Any, indptr: Any, pivots: Any, where: Any, least: float, definite: bool
+    data: Buffer,
+    indices: Buffer,
+    indptr: Buffer,
+    pivots: Buffer,
+    where: Buffer,
+    least: float,
+    definite: bool,
 ) -> bool:
     """Overwrite a matrix with L and U on its own pattern, L having an unstored unit diagonal.
 
@@ -35,7 +39,9 @@ def factor_in_place(
 
 
 @compiled
-def substitute(lower: Any, inverse_diagonal: Any, upper: Any, b: Any, x: Any) -> None:
+def substitute(
+    lower: Arrays, inverse_diagonal: Buffer, upper: Arrays, b: Buffer, x: Buffer
+) -> None:
     """Solve `(I + L) D (I + U) x = b` for each row of `b` (k, n), which may be `x` itself.
 
     `lower` and `upper` are the `(data, indices, indptr)` of the strict triangles L and U. Each

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...interface import FusedSteps
 from ..vector import kernels as vector
@@ -16,11 +15,7 @@ class SmallCG(FusedSteps):
     steps_per_read = 1
 
     def __init__(
-        self,
-        spmv: Callable[..., None],
-        x: NDArray[Any],
-        r: NDArray[Any],
-        diagonal: NDArray[Any] | None,
+        self, spmv: Callable[..., None], x: np.ndarray, r: np.ndarray, diagonal: np.ndarray | None
     ) -> None:
         self._spmv = spmv
         weights = r[:0] if diagonal is None else diagonal

@@ -1,16 +1,22 @@
 """Sampled products: `left @ right.T` at the stored positions of a valid CSR or BSR matrix."""
 
-from typing import Any
-
+from ...runtime.jit import Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
 from ...runtime.simd import fma, lanes_in, load, prefetch, raw, total, zeros
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 
 @parallel
 def sample(
-    work: Any, indices: Any, indptr: Any, height: int, width: int, left: Any, right: Any, out: Any
+    work: Work,
+    indices: Buffer,
+    indptr: Buffer,
+    height: int,
+    width: int,
+    left: Buffer,
+    right: Buffer,
+    out: Buffer,
 ) -> None:
     """Each entry is one inner product of two rows, summed in vector registers in their own type."""
     task, tasks = fork(work)

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.jit import inlined
+from ...runtime.jit import Buffer, Pointer, inlined
 from ...runtime.pool import parallel
 from ...runtime.ranges import elements_of, first_row
 from ...runtime.simd import outside, raw, zero
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @parallel
-def extremes(work: Any, bits: Any, mask: Any, out: Any) -> None:
+def extremes(work: Work, bits: Buffer, mask: int, out: Buffer) -> None:
     """`out[task]` gets the least and the most of `bits & mask`.
 
     Without their sign, floats order as their bits do, and a NaN comes after infinity.
@@ -28,7 +28,7 @@ def extremes(work: Any, bits: Any, mask: Any, out: Any) -> None:
 
 
 @parallel
-def inspect(work: Any, indices: Any, indptr: Any, extent: int, disorder: Any) -> None:
+def inspect(work: Work, indices: Buffer, indptr: Buffer, extent: int, disorder: Buffer) -> None:
     """`disorder[task]` counts the indices that do not exceed the one before them in their row."""
     task, tasks = fork(work)
     (columns, starts), stored = raw((indices, indptr)), len(indices)
@@ -54,7 +54,7 @@ def inspect(work: Any, indices: Any, indptr: Any, extent: int, disorder: Any) ->
 
 
 @parallel
-def sort_rows(work: Any, data: Any, indices: Any, indptr: Any) -> None:
+def sort_rows(work: Work, data: Buffer, indices: Buffer, indptr: Buffer) -> None:
     """Shell's sort of each row of a valid matrix, in place. Short rows get plain insertion."""
     task, tasks = fork(work)
     (values, columns, starts), m = raw((data, indices, indptr)), len(indptr) - 1
@@ -73,7 +73,7 @@ def sort_rows(work: Any, data: Any, indices: Any, indptr: Any) -> None:
 
 
 @inlined
-def _entries_of(starts: Any, row: int, stored: int) -> tuple[int, int]:
+def _entries_of(starts: Pointer, row: int, stored: int) -> tuple[int, int]:
     start, stop = starts[row], starts[row + 1]
     if outside(stop, stored + 1) or outside(start, stop + 1):
         raise IndexError
@@ -81,7 +81,7 @@ def _entries_of(starts: Any, row: int, stored: int) -> tuple[int, int]:
 
 
 @parallel
-def diagonal(work: Any, data: Any, indices: Any, indptr: Any, out: Any) -> None:
+def diagonal(work: Work, data: Buffer, indices: Buffer, indptr: Buffer, out: Buffer) -> None:
     """The diagonal, in which repeated entries are summed."""
     task, tasks = fork(work)
     (values, columns, starts), m = raw((data, indices, indptr)), len(out)
@@ -117,7 +117,7 @@ def _draws(row: int) -> tuple[float, float]:
 
 
 @parallel
-def draw_probes(work: Any, diagonal: Any, is_weighted: bool, probes: Any) -> None:
+def draw_probes(work: Work, diagonal: Buffer, is_weighted: bool, probes: Buffer) -> None:
     """The columns of `probes`, (n, 2), are `W u` and `W v`, with `W = |D|^-½` or the identity."""
     task, tasks = fork(work)
     start, stop = elements_of(task, tasks, len(diagonal))
@@ -128,7 +128,9 @@ def draw_probes(work: Any, diagonal: Any, is_weighted: bool, probes: Any) -> Non
 
 
 @parallel
-def asymmetry(work: Any, data: Any, indices: Any, indptr: Any, probes: Any, sums: Any) -> None:
+def asymmetry(
+    work: Work, data: Buffer, indices: Buffer, indptr: Buffer, probes: Buffer, sums: Buffer
+) -> None:
     """With `S = W A W`, `sums[task]` gets its shares of `uᴴ S v − (S u)ᴴ v` and `‖S u‖²`."""
     task, tasks = fork(work)
     (values, columns, starts, drawn), n = raw((data, indices, indptr, probes)), len(probes)
@@ -150,7 +152,7 @@ def asymmetry(work: Any, data: Any, indices: Any, indptr: Any, probes: Any, sums
 
 
 @parallel
-def checksum(work: Any, words: Any, sums: Any) -> None:
+def checksum(work: Work, words: Buffer, sums: Buffer) -> None:
     """A hash of each task's words, which any change to a single one of them alters."""
     task, tasks = fork(work)
     start, stop = elements_of(task, tasks, len(words))

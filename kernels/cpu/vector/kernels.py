@@ -8,8 +8,8 @@ are added in a fixed order.
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ...runtime.jit import Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import elements_of, inner
 from ...runtime.simd import (
@@ -27,7 +27,7 @@ from ...runtime.simd import (
     total,
     zeros,
 )
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 # A basis is read in strips, so that the other operands stay in the L2 cache, and four vectors at a
 # time, which measured twice as fast as all at once: prefetchers follow only so many streams.
@@ -35,7 +35,7 @@ _STRIP = 8192
 _STREAMS = 4
 
 
-def sum_tasks(sums: NDArray[Any]) -> Any:
+def sum_tasks(sums: np.ndarray) -> Any:
     """Add up what each task left in `sums[task]`. A single sum comes as a plain number."""
     if sums.size == 1:
         return sums[0, 0]
@@ -44,7 +44,7 @@ def sum_tasks(sums: NDArray[Any]) -> Any:
 
 
 @parallel
-def dot(work: Any, x: Any, y: Any, sums: Any) -> None:
+def dot(work: Work, x: Buffer, y: Buffer, sums: Buffer) -> None:
     """`sums[task] = xᴴ y`."""
     task, tasks = fork(work)
     k, n = x.shape
@@ -55,7 +55,16 @@ def dot(work: Any, x: Any, y: Any, sums: Any) -> None:
 
 @parallel
 def axpby(
-    work: Any, out: Any, sums: Any, terms: int, a: Any, x: Any, b: Any, y: Any, c: Any, z: Any
+    work: Work,
+    out: Buffer,
+    sums: Buffer,
+    terms: int,
+    a: Any,
+    x: Buffer,
+    b: Any,
+    y: Buffer,
+    c: Any,
+    z: Buffer,
 ) -> None:
     """`out = a x + b y + c z`, or only the first `terms` of those; `sums[task] = ‖out‖²`."""
     task, tasks = fork(work)
@@ -78,7 +87,9 @@ def axpby(
 
 
 @parallel
-def scale_rows(work: Any, diagonal: Any, x: Any, out: Any, against: Any, sums: Any) -> None:
+def scale_rows(
+    work: Work, diagonal: Buffer, x: Buffer, out: Buffer, against: Buffer, sums: Buffer
+) -> None:
     """`out = D x`; `sums[task] = againstᴴ out`."""
     task, tasks = fork(work)
     k, n = x.shape
@@ -96,7 +107,7 @@ def scale_rows(work: Any, diagonal: Any, x: Any, out: Any, against: Any, sums: A
 
 @parallel
 def cg_residual(
-    work: Any, r: Any, q: Any, alpha: Any, diagonal: Any, squares: Any, rhos: Any
+    work: Work, r: Buffer, q: Buffer, alpha: Any, diagonal: Buffer, squares: Buffer, rhos: Buffer
 ) -> None:
     """`r -= alpha q`; `squares[task] = ‖r‖²`; `rhos[task] = rᴴ D r`. An empty D is the identity."""
     task, tasks = fork(work)
@@ -119,7 +130,9 @@ def cg_residual(
 
 
 @parallel
-def cg_direction(work: Any, x: Any, p: Any, z: Any, alpha: Any, beta: Any, diagonal: Any) -> None:
+def cg_direction(
+    work: Work, x: Buffer, p: Buffer, z: Buffer, alpha: Any, beta: Any, diagonal: Buffer
+) -> None:
     """`x += alpha p`; `p = D z + beta p`. An empty diagonal is the identity."""
     task, tasks = fork(work)
     k, n = x.shape
@@ -138,7 +151,7 @@ def cg_direction(work: Any, x: Any, p: Any, z: Any, alpha: Any, beta: Any, diago
 
 
 @parallel
-def project(work: Any, basis: Any, sums: Any) -> None:
+def project(work: Work, basis: Buffer, sums: Buffer) -> None:
     """`basis` is (count + 1, k, n). `sums[task, j, v] += basis[v, j]ᴴ basis[-2:, j]`, v < count."""
     task, tasks = fork(work)
     count, k, n = len(basis) - 1, basis.shape[1], basis.shape[2]
@@ -168,7 +181,7 @@ def project(work: Any, basis: Any, sums: Any) -> None:
 
 
 @parallel
-def accumulate(work: Any, out: Any, basis: Any, weights: Any, sums: Any) -> None:
+def accumulate(work: Work, out: Buffer, basis: Buffer, weights: Buffer, sums: Buffer) -> None:
     """`out[j] += Σ weights[j, v] basis[v, j]`; `sums[task] += ‖out‖²`."""
     task, tasks = fork(work)
     (k, n), count = out.shape, weights.shape[1]

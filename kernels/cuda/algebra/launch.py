@@ -1,6 +1,6 @@
 """`ResidentAlgebra` on a GPU. Rows are always sorted."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import torch
@@ -40,10 +40,10 @@ class CudaAlgebra(ResidentAlgebra[Tensor]):
     def pack(self, A: CsrArrays[Tensor]) -> CudaMatrix:
         return CudaMatrix(SlicedPattern(A.indices, A.indptr, A.shape), A.data, dtype_of(A.data))
 
-    def admit(self, matrix: StoredMatrix, dtype: np.dtype[Any]) -> tuple[CudaMatrix, Tensor | None]:
+    def admit(self, matrix: StoredMatrix, dtype: np.dtype) -> tuple[CudaMatrix, Tensor | None]:
         return admit(self._device, matrix, dtype)
 
-    def unpack(self, packed: Packed[Tensor, Tensor], dtype: np.dtype[Any]) -> CsrArrays[Tensor]:
+    def unpack(self, packed: Packed[Tensor, Tensor], dtype: np.dtype) -> CsrArrays[Tensor]:
         assert isinstance(packed, CudaMatrix)
         data, indices, indptr = packed.entries()
         A = CsrArrays(data.to(DTYPES[dtype.name]), indices, indptr, packed.shape)
@@ -86,7 +86,7 @@ class CudaAlgebra(ResidentAlgebra[Tensor]):
         return out
 
     def scale(
-        self, A: CsrArrays[Tensor], rows: Tensor, columns: Tensor, dtype: np.dtype[Any]
+        self, A: CsrArrays[Tensor], rows: Tensor, columns: Tensor, dtype: np.dtype
     ) -> CsrArrays[Tensor]:
         factors = rows.index_select(0, rows_of(A.indptr, len(A.data)))
         factors *= columns.index_select(0, A.indices)

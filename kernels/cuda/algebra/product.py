@@ -17,6 +17,7 @@ from . import kernels
 # The workspace is some tens of bytes for each term `a_ik b_kj` of a band.
 _TERMS_AT_ONCE: Final = 1 << 25
 _SHORT_ROW: Final = 12
+_LANES: Final = 64
 
 
 def multiply(A: CsrArrays[Tensor], B: CsrArrays[Tensor]) -> CsrArrays[Tensor]:
@@ -45,8 +46,7 @@ def fill(
     """`A B` on a sorted pattern that is known to hold it."""
     m, data = A.shape[0], A.data.new_zeros(len(indices))
     width = 4 if len(B.data) <= _SHORT_ROW * B.shape[0] else 32
-    # The interpreter's time goes by operations, whatever their size.
-    rows = 1024 if INTERPRETED else 64 // width
+    rows = _LANES // width
     programs = ceil_div(m, rows) if len(data) else 0
     pointers, arrays = (*A[1:3], *B[1:3], indices, indptr), (A.data, B.data, data)
     launch(kernels.fill_product, programs, data.device, pointers, arrays, (m, rows, width), warps=2)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Size, Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -72,7 +71,7 @@ class Schedule:
                 table.record_stream(stream)
         return order
 
-    def _sorted_rows(self, batch: int, heads: int) -> NDArray[Any]:
+    def _sorted_rows(self, batch: int, heads: int) -> np.ndarray:
         common = math.lcm(heads, self.mask.planes)
         work = self.mask.kept_per_row.repeat(common // self.mask.planes, 0)
         work = np.tile(work.reshape(heads, common // heads, -1).sum(1), (batch, 1))
@@ -88,7 +87,7 @@ class Schedule:
             excess -= earlier.pop(0)[1].nbytes
         self._orders = dict(earlier) | {shape: order}
 
-    def _upload(self, table: NDArray[Any]) -> Tensor:
+    def _upload(self, table: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(table, np.int32)).to(self._device)
 
 
@@ -187,7 +186,9 @@ class CudaAttention(Attention):
         # Three TF32 products are about as exact as one in float32, and run on the tensor cores.
         products = tiles.dot_options(dtype)[0], "tf32" if precision == "tf32" else "tf32x3"
 
-        def step(kernel: Any, tile: AttentionTile, *numbers: float, by_keys: bool = False) -> _Step:
+        def step(
+            kernel: object, tile: AttentionTile, *numbers: float, by_keys: bool = False
+        ) -> _Step:
             """A program for every `tile.own` queries, or keys."""
             schedule = self._columns if by_keys else self._rows
             mask, order = schedule.mask, schedule.order(batch, key_heads if by_keys else heads)
@@ -248,7 +249,7 @@ def _tried_tiles(variant: Variant) -> tuple[AttentionTile, ...]:
 
 @lru_cache(1024)
 def _launch(
-    kernel: Any, programs: int, variant: Variant, tile: AttentionTile, constants: tuple[Any, ...]
+    kernel: object, programs: int, variant: Variant, tile: AttentionTile, constants: tuple[Any, ...]
 ) -> Launch:
     """Shared by all masks, so that a new one does not go through Triton's dispatch again."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}

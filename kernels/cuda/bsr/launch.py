@@ -6,10 +6,10 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ...indexing import rows_of
 from .. import tiles
 from ..csr.indexing import expanded
 from ..interpreter import INTERPRETED
@@ -42,10 +42,11 @@ class BlockPattern(CudaPattern):
     layout = "bsr"
 
     def __init__(
-        self, blocks: Blocks, device: torch.device, places: NDArray[Any] | None = None
+        self, blocks: Blocks, device: torch.device, places: np.ndarray | None = None
     ) -> None:
         self.shape, self.device, self._blocks = blocks.shape, device, blocks
-        self._schedule, self._rows = self.upload(blocks.schedule()), self.upload(blocks.rows())
+        self._schedule = self.upload(blocks.schedule())
+        self._rows = self.upload(rows_of(blocks.indptr))
         # The kernel reads one index ahead.
         self._columns = self.upload(np.append(blocks.indices, 0))
         self._places = None if places is None else self.upload(np.append(places, 0))

@@ -6,10 +6,10 @@ taken as one row of tall blocks, with zeros wherever one of them has no block.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from ...indexing import rows_of
 
 
 @dataclass(frozen=True)
@@ -18,30 +18,28 @@ class Blocks:
 
     shape: tuple[int, int]
     blocksize: tuple[int, int]
-    indices: NDArray[Any]
-    indptr: NDArray[Any]
+    indices: np.ndarray
+    indptr: np.ndarray
 
-    def rows(self) -> NDArray[np.int64]:
-        """The block row of each block."""
-        return np.repeat(np.arange(len(self.indptr) - 1), np.diff(self.indptr))
-
-    def schedule(self) -> NDArray[Any]:
+    def schedule(self) -> np.ndarray:
         """`(block row, first block, end)` for each block row. The longest go first."""
         order = (-np.diff(self.indptr).astype(np.int64)).argsort(stable=True)
         return np.stack([order, self.indptr[order], self.indptr[order + 1]], axis=1)
 
-    def transposed(self) -> tuple["Blocks", NDArray[Any]]:
+    def transposed(self) -> tuple["Blocks", np.ndarray]:
         """The transpose, and which of these blocks each of its own is."""
         places = self.indices.argsort(stable=True)
         indptr = np.searchsorted(self.indices[places], np.arange(self._across + 1))
-        return Blocks(self.shape[::-1], self.blocksize[::-1], self.rows()[places], indptr), places
+        return Blocks(
+            self.shape[::-1], self.blocksize[::-1], rows_of(self.indptr)[places], indptr
+        ), places
 
-    def stacked(self, count: int) -> tuple["Blocks", NDArray[Any]] | None:
+    def stacked(self, count: int) -> tuple["Blocks", np.ndarray] | None:
         """Stacks of `count` block rows, and the blocks of each tall one, with -1 for a gap.
 
         None if blocks repeat, since summing them first would round twice.
         """
-        stacks, levels = np.divmod(self.rows(), count)
+        stacks, levels = np.divmod(rows_of(self.indptr), count)
         keys, tall = np.unique(stacks * self._across + self.indices, return_inverse=True)
         sources = np.full((len(keys), count), -1)
         sources[tall, levels] = np.arange(len(self.indices))

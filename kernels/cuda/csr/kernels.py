@@ -3,17 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..arithmetic import (
-    blend,
-    fetch,
-    inner,
-    load,
-    plus,
-    store,
-    times,
-    total,
-    zeros,
-)
+from ..arithmetic import blend, fetch, inner, load, plus, store, times, total, zeros
 from . import layout
 
 HEIGHT = tl.constexpr(layout.HEIGHT)

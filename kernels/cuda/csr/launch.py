@@ -8,13 +8,7 @@ from torch import Tensor
 
 from .. import tiles
 from ..launching import Launch, ceil_div, launch, publish, scaling, sum_dtype
-from ..pattern import (
-    CudaPattern,
-    extents,
-    once_if_shared,
-    strides,
-    with_adjacent_columns,
-)
+from ..pattern import CudaPattern, extents, once_if_shared, strides, with_adjacent_columns
 from ..sddmm import kernels as sddmm
 from . import kernels as csr
 from .indexing import index_dtype, offsets_of, rows_of, transposed

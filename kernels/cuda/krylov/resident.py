@@ -3,16 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..arithmetic import (
-    inner,
-    load,
-    plus,
-    quotient,
-    squares,
-    store,
-    times,
-    zeros,
-)
+from ..arithmetic import inner, load, plus, quotient, squares, store, times, zeros
 from ..csr.kernels import HEIGHT, locate, open_lanes, read_columns
 
 MOST_PROGRAMS = tl.constexpr(1024)

@@ -19,7 +19,6 @@ from ...algebra import (
     Strength,
 )
 from ..csr.indexing import offsets_of, rows_of
-from ..interpreter import INTERPRETED
 from ..launching import ceil_div, launch
 from . import kernels
 
@@ -27,8 +26,7 @@ from . import kernels
 _OUT, _ROOT = -1, (1 << 31) - 1
 _PRIORITIES: Final = (1 << 30) - 1
 _SHORT_ROW: Final = 16
-# The interpreter's time goes by operations, whatever their size.
-_TILE: Final = 1 << 16 if INTERPRETED else 512
+_TILE: Final = 512
 
 
 class CudaAggregator(Aggregator[Tensor]):

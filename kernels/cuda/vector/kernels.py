@@ -13,16 +13,7 @@ Precision
 import triton
 import triton.language as tl
 
-from ..arithmetic import (
-    inner,
-    load,
-    plus,
-    quotient,
-    squares,
-    store,
-    times,
-    total,
-)
+from ..arithmetic import inner, load, plus, quotient, squares, store, times, total
 
 
 @triton.jit

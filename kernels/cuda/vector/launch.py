@@ -11,7 +11,6 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...arrays import Array
@@ -35,13 +34,13 @@ class CudaSteps(Steps[Tensor, Tensor]):
     def adopt(self, rows: Array) -> Tensor:
         return self.to_device(rows)
 
-    def fetch(self, vectors: Tensor) -> NDArray[Any]:
+    def fetch(self, vectors: Tensor) -> np.ndarray:
         return self.to_host(vectors)
 
-    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> Tensor:
+    def zeros(self, k: int, n: int, dtype: np.dtype) -> Tensor:
         return torch.zeros((k, n), dtype=getattr(torch, dtype.name), device=self._device)
 
-    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Any:
+    def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> Any:
         # Members start on a cache line, so that all are read by the same wide loads.
         room = ceil_div(k * n, 16) * 16
         members = torch.empty((size, room), dtype=getattr(torch, dtype.name), device=self._device)
@@ -129,7 +128,7 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
-def sweep(kernel: Any, pointers: Sequence[Any], arrays: Sequence[Any], *constants: int) -> None:
+def sweep(kernel: object, pointers: Sequence[Any], arrays: Sequence[Any], *constants: int) -> None:
     """Launch `kernel` over all the chunks of the first of `arrays`, which is (k, n)."""
     k, n = arrays[0].shape
     chunk, device = tiles.chunk(n), arrays[0].device

@@ -6,10 +6,11 @@ name ends in `_t`, and (128 tokens, dim) in the others.
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, groupby
-from typing import Any, Final
+from typing import Final
 
 import nki.isa as nisa
 import nki.language as nl
+from numpy.typing import DTypeLike
 
 from ...masks import FULL
 from ..bsr.layout import BLOCK
@@ -33,7 +34,7 @@ class Banks:
     Strips are written in parts, so they are made outside the device loops; see `tiles.in_parts`.
     """
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         self.products = cycle([psum(BANK_COLUMNS) for _ in range(3)])
         self.transposes = cycle([psum(BANK_COLUMNS, dtype) for _ in range(2)])
 

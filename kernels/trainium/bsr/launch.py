@@ -3,7 +3,6 @@
 from copy import copy
 from functools import cached_property
 from math import isfinite
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +42,7 @@ class BlockMatrix(_FilledBlocks):
     """BSR, as the parts of `layout`."""
 
     def __init__(
-        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any], blocking: Blocking
+        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, blocking: Blocking
     ) -> None:
         self._blocking = blocking
         super().__init__(core, matrix, dtype)
@@ -59,7 +58,7 @@ class BlockMatrix(_FilledBlocks):
     def _upload_values(self, values: NDArray[np.float32]) -> None:
         self._blocks = list(map(self._core.upload, self._blocking.fill(values, self.dtype)))
 
-    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _product(self, x: Array, dtype: np.dtype) -> Array:
         core, kernel = self._core, self._core.kernels.bsr.bsr_product
         parts, height = self._blocking.parts, padded_length(self.shape[0])
         core.check_size(x.shape, dtype_of(x))
@@ -78,7 +77,7 @@ class ReorderedMatrix(_FilledBlocks):
     """Blocks of `A[order][:, order]`. A gather before a product and one after hide the order."""
 
     def __init__(
-        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype[Any], reordering: Reordering
+        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, reordering: Reordering
     ) -> None:
         self._reordering, self._blocking = reordering, reordering.blocking
         self._before = Gathers.permuting(core, reordering.order)
@@ -96,6 +95,6 @@ class ReorderedMatrix(_FilledBlocks):
         matrix = self._reordering.apply(values)
         self._inner = BlockMatrix(self._core, matrix, self.dtype, self._blocking)
 
-    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _product(self, x: Array, dtype: np.dtype) -> Array:
         permuted = self._before.product(None, x, dtype_of(x))
         return self._after.product(None, self._inner._product(permuted, dtype), dtype)

@@ -23,7 +23,7 @@ BLOCKS_PER_DMA = 16
 LAUNCH_BUDGET = 8192
 """Blocks and block rows that one launch unrolls, which keeps it under 50,000 instructions."""
 
-Integers = NDArray[np.integer[Any]]
+Integers = NDArray[np.integer]
 
 
 class Group(NamedTuple):
@@ -119,7 +119,7 @@ class Blocking:
         """One for every row if that fits. If not, parts may share a row or leave out empty ones."""
         return self._layout[0]
 
-    def fill(self, values: NDArray[Any], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+    def fill(self, values: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
         """For each part, its blocks transposed and side by side, holding the float32 `values`."""
         (height, width), (cell_height, cell_width) = self._source, self._cell
         cells = values.reshape(
@@ -140,7 +140,7 @@ class Blocking:
             for part in self.parts
         ]
 
-    def read(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
+    def read(self, parts: list[np.ndarray]) -> np.ndarray:
         """The inverse of `fill`: flat values in the matrix's order. Duplicates are not split."""
         cell_height, cell_width = self._cell
         shape = (BLOCK // cell_width, cell_width, -1, BLOCK // cell_height, cell_height)
@@ -202,7 +202,7 @@ class Reordering(NamedTuple):
         pattern.sort_indices()
         return cls(order, pattern.data - 1, pattern, Blocking(pattern))
 
-    def apply(self, values: NDArray[Any]) -> HostMatrix:
+    def apply(self, values: np.ndarray) -> HostMatrix:
         """The reordered matrix, for the source's flat `values`."""
         return with_data(self.pattern, values[self.places])
 
@@ -227,7 +227,7 @@ def _arrange(block_rows: int, rows: Integers, columns: Integers) -> tuple[Struct
     return structure, np.array(order, np.int64)
 
 
-def deal_rows(counts: NDArray[Any]) -> Integers:
+def deal_rows(counts: np.ndarray) -> Integers:
     """The core that writes each block row, given how many blocks each has."""
     work = counts + 0.25  # Storing a row is not free either.
     before = np.cumsum(work)[:-1]

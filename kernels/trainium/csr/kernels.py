@@ -1,11 +1,11 @@
 """The NKI kernel for CSR products, on the sliced rows that `layout` lays out."""
 
 from functools import partial
-from typing import Any
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
+from numpy.typing import DTypeLike
 
 from ..hardware import PARTITIONS, UNROLL
 from ..lnc import barrier
@@ -59,7 +59,7 @@ class CsrProduct:
     """`csr_product` for other kernels, which make it outside their device loops."""
 
     def __init__(
-        self, plan: Plan, indices: Tensor, values: Tensor | None, columns: int, dtype: Any
+        self, plan: Plan, indices: Tensor, values: Tensor | None, columns: int, dtype: DTypeLike
     ) -> None:
         self._plan, self._indices, self._values = plan, indices, values
         width = plan.block * columns
@@ -70,7 +70,8 @@ class CsrProduct:
             plan.columns * width,
         )
         store_zeros(self._operand, self._size, self._size + width)
-        self._parts = shared(plan.part_rows, width) if plan.part_rows else None
+        # A single pass leaves no partial sums.
+        self._parts = shared(plan.part_rows, width) if plan.part_rows else self._operand
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         copy_elements(self._operand, 0, x, self._size)
@@ -132,7 +133,7 @@ def gather(x: Tensor, indices_sbuf: Tensor, batched: bool) -> Tensor:
     return terms_sbuf.reshape(shape=(PARTITIONS, slots, columns))
 
 
-def _load_batches(slot: Index, count: int, slots: int, table: Tensor, dtype: Any) -> Tensor:
+def _load_batches(slot: Index, count: int, slots: int, table: Tensor, dtype: DTypeLike) -> Tensor:
     """The table's rows for `count` batches, in one DMA, as a (128, count, elements) tile."""
     run = slots * table.shape[1]
     batches_sbuf = sbuf(count, run, dtype=dtype)

@@ -1,7 +1,5 @@
 """A CSR matrix on a logical core, and the launches of its products."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,7 +36,7 @@ class Gathers:
         """Those whose product with no values is `x[order]`."""
         return cls(core, np.arange(len(order) + 1), order, len(order))
 
-    def product(self, values: Array | None, x: Array, dtype: np.dtype[Any]) -> Array:
+    def product(self, values: Array | None, x: Array, dtype: np.dtype) -> Array:
         width = self.plan.max_columns
         if x.shape[1] <= width:
             return self._panel_product(values, x, dtype)
@@ -53,7 +51,7 @@ class Gathers:
         tallest = max(plan.columns + 1, plan.part_rows, plan.rows) * plan.block
         self._core.check_size((tallest, columns), FLOAT32)
 
-    def _panel_product(self, values: Array | None, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _panel_product(self, values: Array | None, x: Array, dtype: np.dtype) -> Array:
         core, columns = self._core, x.shape[1]
         self.check_size(columns)
         kernel = core.kernels.csr.csr_product
@@ -70,7 +68,7 @@ class SlicedMatrix(NeuronMatrix):
         self,
         core: LogicalCore,
         matrix: HostMatrix,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         block: int = 1,
         fallback: Fallback | None = None,
     ) -> None:
@@ -94,5 +92,5 @@ class SlicedMatrix(NeuronMatrix):
         shape = self.gathers.first_slots, self.gathers.plan.block**2
         self.values = self._core.upload(padded_table(shape, self._slots[1:], values, self.dtype))
 
-    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _product(self, x: Array, dtype: np.dtype) -> Array:
         return self.gathers.product(self.values, x, dtype)

@@ -11,12 +11,13 @@ A matrix of small dense blocks is laid out by those, so that one gathered row se
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd, lcm
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays import HostMatrix, with_data
+from ...indexing import ranges_from
 from ..hardware import LOOP_SECONDS, PARTITIONS, PHYSICAL_CORES, UNROLL, dma_seconds, engine_seconds
 from ..registry import Registry
 from ..vector.layout import ROW_MULTIPLE, padded_length
@@ -31,7 +32,7 @@ _BLOCK_SIZES = 2, 3, 4, 5, 6
 _SAMPLED_ENTRIES = 200_000
 _LEAST_FILL = 0.6  # So that blocks take no more memory than entries with their indices.
 
-Integers = NDArray[np.integer[Any]]
+Integers = NDArray[np.integer]
 
 
 class Bucket(NamedTuple):
@@ -143,7 +144,7 @@ def slice_rows(indptr: Integers, indices: Integers, columns: int) -> tuple[list[
     if width <= MAX_SLOTS:
         buckets = [_bucket(width, len(lengths))]
         if slots_in(buckets) <= slots_in(pieces.buckets) + slots_in(last_buckets):
-            slots = _consecutive(np.arange(len(lengths)) * width, lengths)
+            slots = ranges_from(np.arange(len(lengths)) * width, lengths)
             return [_fill(buckets, slots, indices, zero_row=columns)], slots
 
     entry_slots = pieces.slots()
@@ -196,10 +197,10 @@ class _Pieces:
         """The slot of each entry."""
         heights = [rows_in([bucket]) for bucket in self.buckets]
         widths = np.repeat([width for width, _, _ in self.buckets], heights)
-        return _consecutive((np.cumsum(widths) - widths)[self.rank], self._lengths)
+        return ranges_from((np.cumsum(widths) - widths)[self.rank], self._lengths)
 
 
-def _bucket(width: int, rows: int | np.integer[Any]) -> Bucket:
+def _bucket(width: int, rows: int | np.integer) -> Bucket:
     """A bucket for at least `rows` rows, with as many batches for one core as for the other."""
     slices = -(-int(rows) // ROW_MULTIPLE)
     trips = -(-slices // (MAX_SLOTS // width))
@@ -214,19 +215,7 @@ def slots_in(buckets: Iterable[Bucket]) -> int:
     return sum(PARTITIONS * depth * batches * width for width, depth, batches in buckets)
 
 
-def _consecutive(starts: Integers, lengths: Integers) -> Integers:
-    """The ranges of these starts and lengths, end to end."""
-    ends = np.cumsum(lengths, dtype=np.int64)
-    ranges: Integers = np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
-    return ranges
-
-
-def _fill(
-    buckets: list[Bucket],
-    slots: Integers | slice,
-    indices: Integers,
-    zero_row: int,
-) -> Pass:
+def _fill(buckets: list[Bucket], slots: Integers | slice, indices: Integers, zero_row: int) -> Pass:
     table = np.full(slots_in(buckets), zero_row, np.int32)
     table[slots] = indices
     return Pass(tuple(buckets), table)

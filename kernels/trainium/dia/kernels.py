@@ -6,6 +6,7 @@ from typing import Any
 import nki
 import nki.isa as nisa
 import nki.language as nl
+from numpy.typing import DTypeLike
 
 from ..csr.kernels import CsrProduct
 from ..hardware import PARTITIONS, UNROLL
@@ -67,7 +68,7 @@ def dia_product(
 class Operand:
     """Room in HBM for `length` rows of an operand, between margins of zeros."""
 
-    def __init__(self, plan: Plan, length: int, columns: int, dtype: Any) -> None:
+    def __init__(self, plan: Plan, length: int, columns: int, dtype: DTypeLike) -> None:
         self._plan, self.tensor = plan, shared(plan.operand_rows, columns, dtype=dtype)
         self.length = min(length, plan.operand_rows - plan.margin)
         store_zeros(self.tensor, 0, plan.margin * columns)
@@ -113,6 +114,7 @@ class DiaProduct:
         self._plan, self._diagonals, self._targets = plan, diagonals, targets
         self._operand = Operand(plan, plan.columns, columns, dtype)
         if plan.remainder:
+            assert indices is not None
             self._remainder = CsrProduct(plan.remainder, indices, values, columns, dtype)
             self._compact = shared(plan.remainder.rows, columns)
             self._scattered = shared(plan.rows + ROW_MULTIPLE, columns)
@@ -152,19 +154,20 @@ class DiaProduct:
     def _scatter_remainder(self, x: Tensor) -> None:
         """Multiply by the remainder, and put its few rows in their places among zeros."""
         (core, cores), columns = this_core(), x.shape[1]
-        assert self._targets is not None
+        targets = self._targets
+        assert targets is not None
 
         def scatter(tile: Index) -> None:
             row = (tile * cores + core) * PARTITIONS
             listed = self._scattered.ap(
                 pattern=[[columns, PARTITIONS], [1, columns]],
                 offset=0,
-                vector_offset=load_rows(self._targets, row, 1, dtype=nl.int32)[:, 0, :],
+                vector_offset=load_rows(targets, row, 1, dtype=nl.int32)[:, 0, :],
                 indirect_dim=0,
             )
             nisa.dma_copy(dst=listed, src=load_rows(self._compact, row, 1)[:, 0, :])
 
         self._remainder(self._compact, x)
         barrier(self._compact)
-        repeat(self._targets.shape[0] // (PARTITIONS * cores), scatter, UNROLL)
+        repeat(targets.shape[0] // (PARTITIONS * cores), scatter, UNROLL)
         barrier(self._scattered)

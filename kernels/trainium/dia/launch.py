@@ -1,7 +1,5 @@
 """A matrix of diagonals on a logical core, and the launch of its products."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +22,7 @@ class DiagonalMatrix(NeuronMatrix):
         self,
         core: LogicalCore,
         matrix: HostMatrix,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         diagonals: Diagonals,
         fallback: Fallback,
     ) -> None:
@@ -52,7 +50,7 @@ class DiagonalMatrix(NeuronMatrix):
             shape = rest.first_slots, 1
             self._values = upload(padded_table(shape, rest.slots, values[split.off], self.dtype))
 
-    def _product(self, x: Array, dtype: np.dtype[Any]) -> Array:
+    def _product(self, x: Array, dtype: np.dtype) -> Array:
         core, columns = self._core, x.shape[1]
         core.check_size((max(self._plan.operand_rows, len(x)) + ROW_MULTIPLE, columns), FLOAT32)
         if self._remainder:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arrays import HostMatrix
+from ...indexing import offsets_of, rows_of
 from ..csr import layout as csr
 from ..hardware import PARTITIONS, PHYSICAL_CORES, dma_seconds, engine_seconds
 from ..registry import Registry
@@ -77,7 +78,7 @@ class Diagonals(NamedTuple):
         if not entries or entries > _MAX_DIAGONALS * min(m, n) / _LEAST_SHARE:
             return None
         pattern = csr.numbered_blocks(matrix, 1)
-        offsets, counts = _count_offsets(pattern.indices - _rows_of(pattern))
+        offsets, counts = _count_offsets(pattern.indices - rows_of(pattern.indptr))
         fullest = np.argsort(-counts, kind="stable")[:_MAX_DIAGONALS]
         choices = [
             cls((m, n), tuple(sorted(offsets[fullest[:count]].tolist())), entries - held)
@@ -110,7 +111,7 @@ class Split:
 
     def __init__(self, matrix: HostMatrix, offsets: tuple[int, ...]) -> None:
         (m, n), pattern = matrix.shape, csr.numbered_blocks(matrix, 1)
-        rows, places, height = _rows_of(pattern), pattern.data - 1, padded_length(m)
+        rows, places, height = rows_of(pattern.indptr), pattern.data - 1, padded_length(m)
         distances, known = pattern.indices - rows, np.array(offsets)
         diagonals = np.searchsorted(known, distances).clip(max=len(known) - 1)
         slots, is_on = diagonals * height + rows, known[diagonals] == distances
@@ -121,7 +122,7 @@ class Split:
 
         self.on, self.slots, self.off = places[is_on], slots[is_on], places[~is_on]
         self.targets, lengths = np.unique(rows[~is_on], return_counts=True)
-        self.indptr, self.indices = np.append(0, lengths.cumsum()), pattern.indices[~is_on]
+        self.indptr, self.indices = offsets_of(lengths), pattern.indices[~is_on]
         inside = np.minimum(m, n - known) - np.maximum(0, -known)
         self._fields = height, n, offsets, bool(len(self.on) < inside.sum())
 
@@ -134,10 +135,6 @@ class Split:
         """`targets`, padded with spare rows past the last. A scatter cannot repeat a row."""
         spare = np.arange(padded_length(len(self.targets)) - len(self.targets)) + self._fields[0]
         return np.append(self.targets, spare).astype(np.int32)[:, None]
-
-
-def _rows_of(pattern: HostMatrix) -> csr.Integers:
-    return np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
 
 
 def _count_offsets(distances: csr.Integers) -> tuple[csr.Integers, csr.Integers]:

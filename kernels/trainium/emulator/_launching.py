@@ -11,18 +11,12 @@ from threading import RLock
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...interchange import to_numpy, to_torch
 from ._errors import require
 from ._machine import run
 from ._operands import check_allocation
-from ._profiling import (
-    Launch,
-    Usage,
-    active_device,
-    active_profiles,
-)
+from ._profiling import Launch, Usage, active_device, active_profiles
 from ._program import Program, loop_nest
 from ._tensor import MemoryRegion, NkiTensor, Storage
 
@@ -66,7 +60,7 @@ class Kernel:
             name, signature = self.func.__name__, (self.func, lnc, key)
             each.records.append(Launch(name, tuple(usages or ()), active_device.get(), signature))
 
-        def result(tensor: NkiTensor) -> NDArray[Any] | Any:
+        def result(tensor: NkiTensor) -> np.ndarray | Any:
             require(tensor.storage in written, f"the output {tensor.storage} has unwritten parts")
             array = written[tensor.storage].reshape(tensor.shape)
             wants_torch = any(not isinstance(given[name], np.ndarray) for name in tensors)
@@ -79,7 +73,7 @@ class Kernel:
 @dataclass(frozen=True)
 class _Input:
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Contents:
 
     __slots__ = ("bytes", "readers", "writers")
 
-    def __init__(self, array: NDArray[Any], written: bool) -> None:
+    def __init__(self, array: np.ndarray, written: bool) -> None:
         self.bytes = array.reshape(-1).view(np.uint8)
         self.writers = None if written else np.zeros(array.size, np.uint8)
         self.readers: NDArray[np.uint8] | None = None
@@ -40,8 +40,8 @@ class Contents:
 
 
 def run(
-    programs: Sequence[Program], arguments: Sequence[NDArray[Any]], usages: Sequence[Usage] | None
-) -> dict[Storage, NDArray[Any]]:
+    programs: Sequence[Program], arguments: Sequence[np.ndarray], usages: Sequence[Usage] | None
+) -> dict[Storage, np.ndarray]:
     """Run one program on each physical core; return the shared tensors that were fully written.
 
     Between meetings no core may touch what the other writes, so they can run in turn.
@@ -87,7 +87,7 @@ def _signature(meeting: Meeting) -> tuple[object, ...]:
     return meeting.name, meeting.inputs[0].shape, meeting.inputs[0].dtype
 
 
-def convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Change type as the chip does: through float32, and to integers by rounding and saturating."""
     if values.dtype == dtype:
         return values
@@ -95,11 +95,11 @@ def convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype.kind not in "iu":
         return single.astype(dtype, copy=False)
     limits = np.iinfo(dtype)
-    rounded: NDArray[Any] = np.rint(single, dtype=np.float64).clip(limits.min, limits.max)
+    rounded: np.ndarray = np.rint(single, dtype=np.float64).clip(limits.min, limits.max)
     return rounded.astype(dtype)
 
 
-def listed_rows(indices: NDArray[Any]) -> NDArray[Any]:
+def listed_rows(indices: np.ndarray) -> np.ndarray:
     """The order in which an indirect DMA reads its tile of indices: down each column in turn."""
     return indices.ravel(order="F")
 
@@ -154,7 +154,7 @@ class _Core:
             where = f"instruction {instruction.start} of core {self._program.core}"
             raise RuleError(f"{instruction.name}, {where}: {error}") from None
 
-    def read(self, view: NkiTensor) -> NDArray[Any]:
+    def read(self, view: NkiTensor) -> np.ndarray:
         storage = view.storage
         contents = self.memory.get(storage) or Contents.blank(storage)
         shape, offset, rows = self._locate(view)
@@ -169,10 +169,10 @@ class _Core:
                 if contents.readers is None:
                     contents.readers = np.zeros(storage.size, _MARK)
                 _window(contents.readers, _MARK, shape, view, offset)[rows] |= self._mark
-        values: NDArray[Any] = _window(contents.bytes, view.dtype, shape, view, offset)[rows]
+        values: np.ndarray = _window(contents.bytes, view.dtype, shape, view, offset)[rows]
         return values
 
-    def write(self, view: NkiTensor, values: NDArray[Any]) -> None:
+    def write(self, view: NkiTensor, values: np.ndarray) -> None:
         storage, other = view.storage, _BOTH - self._mark
         contents = self.memory.get(storage)
         if contents is None:
@@ -229,11 +229,7 @@ def _check_index(index: int, limit: int, storage: Storage) -> None:
 
 
 def _window(
-    memory: NDArray[np.uint8],
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    view: NkiTensor,
-    offset: int,
-) -> NDArray[Any]:
+    memory: NDArray[np.uint8], dtype: np.dtype, shape: tuple[int, ...], view: NkiTensor, offset: int
+) -> np.ndarray:
     size = dtype.itemsize
     return np.ndarray(shape, dtype, memory, offset * size, [size * step for step in view.strides])

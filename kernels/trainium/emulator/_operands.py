@@ -2,21 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...interchange import BFLOAT16
 from ..hardware import MAX_TENSOR_BYTES, PARTITIONS
 from ._errors import RuleError, require
-from ._tensor import (
-    MemoryRegion,
-    NkiTensor,
-    Storage,
-    check_tensors,
-    merged,
-)
+from ._tensor import MemoryRegion, NkiTensor, Storage, check_tensors, merged
 
 FLOATS = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4))
@@ -46,7 +38,7 @@ class Activation:
     """A function of the Scalar engine, which is wrong outside `domain` if it has one."""
 
     name: str
-    function: Callable[[NDArray[Any]], NDArray[Any]]
+    function: Callable[[np.ndarray], np.ndarray]
     domain: tuple[float, float] | None = None
 
 
@@ -106,7 +98,7 @@ def check_column(instruction: str, role: str, tile: NkiTensor, data: NkiTensor) 
     )
 
 
-def check_constant(instruction: str, value: object, dtype: np.dtype[Any]) -> None:
+def check_constant(instruction: str, value: object, dtype: np.dtype) -> None:
     """`value` is known while tracing, and a tile of `dtype` can hold it."""
     if dtype in FLOATS:
         fits = isinstance(value, int | float)
@@ -128,24 +120,24 @@ def check_one_psum_input(instruction: str, first: NkiTensor, second: NkiTensor) 
     )
 
 
-def arithmetic(instruction: str, op: object, reverse: bool = False) -> Callable[..., NDArray[Any]]:
+def arithmetic(instruction: str, op: object, reverse: bool = False) -> Callable[..., np.ndarray]:
     """`op` as a float32 function of two arrays."""
     if not isinstance(op, Operator):
         name = getattr(op, "name", op)
         raise RuleError(f"{instruction} has no operator {name}; to divide, use nisa.reciprocal")
 
-    def apply(left: NDArray[Any], right: NDArray[Any]) -> NDArray[Any]:
+    def apply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         left, right = single(left), single(right)
         return single(op.ufunc(right, left) if reverse else op.ufunc(left, right))
 
     return apply
 
 
-def single(values: NDArray[Any]) -> NDArray[Any]:
+def single(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32, copy=False)
 
 
-def flat(values: NDArray[Any]) -> NDArray[Any]:
+def flat(values: np.ndarray) -> np.ndarray:
     """A tile's values as (partitions, elements)."""
     return values.reshape(len(values), -1)
 
@@ -153,7 +145,7 @@ def flat(values: NDArray[Any]) -> NDArray[Any]:
 class Coefficients:
     """The operands of an instruction that are each a constant or a (P, 1) tile."""
 
-    def __init__(self, instruction: str, data: NkiTensor, **operands: Any) -> None:
+    def __init__(self, instruction: str, data: NkiTensor, **operands: object) -> None:
         self._operands = list(operands.values())
         self.tiles = [each for each in self._operands if isinstance(each, NkiTensor)]
         for role, operand in operands.items():
@@ -167,7 +159,7 @@ class Coefficients:
                 f"{subject} is {operand.dtype}, not float32",
             )
 
-    def values(self, tiles: tuple[NDArray[Any], ...]) -> list[NDArray[Any]]:
+    def values(self, tiles: tuple[np.ndarray, ...]) -> list[np.ndarray]:
         """Every operand as an array, given the contents of those that are tiles."""
         contents = (single(flat(tile)) for tile in tiles)
         return [

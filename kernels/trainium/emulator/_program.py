@@ -85,7 +85,7 @@ class Program:
         self.seconds: dict[Loop | None, float] = {}
         """The time of the straight-line code in each loop, and outside all, once it is known."""
         # The Tensor engine transposes by multiplying with an identity, which needs room in SBUF.
-        self.identities: set[np.dtype[Any]] = set()
+        self.identities: set[np.dtype] = set()
         self._loops: tuple[Loop, ...] = ()
         # Keyed by id, since comparing device scalars is itself an error.
         self._scopes: dict[int, tuple[object, tuple[Loop, ...]]] = {}

@@ -9,13 +9,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ._errors import (
-    RuleError,
-    refuse_options,
-    require,
-    require_ints,
-)
+from ._errors import RuleError, refuse_options, require, require_ints
 from ._scalar import NkiScalar
 
 
@@ -31,7 +27,7 @@ class Storage:
     """One allocation. `argument` names the kernel's parameter if it came from the caller."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     buffer: MemoryRegion
     argument: str | None = None
 
@@ -92,7 +88,7 @@ class NkiTensor:
     offset: int = 0
     shift: Shift | None = None
     row_indices: "NkiTensor | None" = None
-    reinterpreted: np.dtype[Any] | None = None
+    reinterpreted: np.dtype | None = None
 
     def __post_init__(self) -> None:
         require(min(self.shape, default=0) > 0, f"a view of {self.storage} is empty: {self.shape}")
@@ -125,7 +121,7 @@ class NkiTensor:
         return len(self.axes)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.storage.dtype if self.reinterpreted is None else self.reinterpreted
 
     @property
@@ -164,7 +160,7 @@ class NkiTensor:
 
     __hash__ = object.__hash__
 
-    def __getitem__(self, key: Any) -> "NkiTensor":
+    def __getitem__(self, key: object) -> "NkiTensor":
         keys = list(key) if type(key) is tuple else [key]
         gap = next((at for at, each in enumerate(keys) if each is Ellipsis), len(keys))
         given = keys[:gap] + keys[gap + 1 :]
@@ -219,7 +215,7 @@ class NkiTensor:
         require(self.shape[dim] == 1, f"axis {dim} of {self.shape} must be 1 to be broadcast")
         return self._with_axis(dim, Axis(0, size))
 
-    def view(self, dtype: Any) -> "NkiTensor":
+    def view(self, dtype: DTypeLike) -> "NkiTensor":
         """The same bits as another type."""
         refuse_options("view", dtype=np.dtype(dtype).itemsize != self.dtype.itemsize)
         return replace(self, reinterpreted=np.dtype(dtype))
@@ -231,7 +227,7 @@ class NkiTensor:
         scalar_offset: "NkiScalar | NkiTensor | None" = None,
         vector_offset: "NkiTensor | None" = None,
         indirect_dim: int = 0,
-        dtype: np.dtype[Any] | None = None,
+        dtype: np.dtype | None = None,
     ) -> "NkiTensor":
         refuse_options("ap", dtype=dtype is not None and dtype != self.dtype)
         storage = self.storage

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...arrays import Array
 from ...interface import FusedCycles, FusedSteps, Packed
@@ -96,11 +95,11 @@ class Cycles(FusedCycles[PaddedVectors]):
         depth = len(b.array) // partitions
         self._size = Basis.of(restart, depth).size
         self._state = problem.core.zeros(b.k * partitions, (self._size + 1) * depth)
-        self._weights: NDArray[Any] = np.zeros((b.k, 0))
+        self._weights: np.ndarray = np.zeros((b.k, 0))
         self._begun: Callable[[list[float]], None] | None = None
         self._taken = 0
 
-    def restart(self, weights: NDArray[Any], begun: Callable[[list[float]], None]) -> None:
+    def restart(self, weights: np.ndarray, begun: Callable[[list[float]], None]) -> None:
         self._weights, self._begun, self._taken = weights, begun, 0
 
     def run(self, count: int) -> list[list[Any]]:
@@ -115,10 +114,10 @@ class Cycles(FusedCycles[PaddedVectors]):
             for at in range(1, count + 1)
         ]
 
-    def solution(self, weights: NDArray[Any]) -> PaddedVectors:
+    def solution(self, weights: np.ndarray) -> PaddedVectors:
         return PaddedVectors(self._b.n, self._launch(weights, False, 0)[0])
 
-    def _launch(self, weights: NDArray[Any], restarts: bool, count: int) -> Any:
+    def _launch(self, weights: np.ndarray, restarts: bool, count: int) -> Any:
         problem, core = self._problem, self._problem.core
         padded = np.zeros((self._b.k, self._size), np.float32)
         padded[:, : weights.shape[1]] = weights

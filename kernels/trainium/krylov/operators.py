@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, groupby, zip_longest
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import nki.isa as nisa
 import nki.language as nl
@@ -24,7 +24,7 @@ Multiply: TypeAlias = Callable[[Tensor, Tensor], None]
 _TILE_COLUMNS = PARTITIONS // COLUMN_TILES
 
 
-def operator(plan: Plan, arrays: tuple[Tensor, ...], rows: int) -> Multiply:
+def operator(plan: Plan, arrays: tuple[Any, ...], rows: int) -> Multiply:
     """The product with a matrix of `layout.Operands`, for vectors of so many padded rows."""
     inner, (dense, indices, values, targets) = plan.product, arrays
     if isinstance(inner, csr.Plan):

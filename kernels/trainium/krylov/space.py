@@ -104,7 +104,7 @@ class Space:
     def __init__(
         self,
         plan: Plan,
-        arrays: tuple[Tensor, ...],
+        arrays: tuple[Tensor | None, ...],
         order: Tensor | None,
         diagonal: Tensor | None,
         rows: int,
@@ -165,6 +165,7 @@ class Space:
 
     def _permute(self, out_sbuf: Tensor, x_sbuf: Tensor, back: bool) -> None:
         assert self._order is not None
+        assert self._staged is not None
         core, cores = this_core()
         tile = nl.ds(start=(back * cores + core) * PARTITIONS, size=PARTITIONS)
         nisa.dma_copy(dst=share_of(self._staged, self.depth), src=x_sbuf)

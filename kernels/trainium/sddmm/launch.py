@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...arrays import Array, HostMatrix, dtype_of, with_data
 from ...interchange import FLOAT32
@@ -29,12 +28,12 @@ class NeuronPattern(Pattern[Array]):
         self,
         core: LogicalCore,
         packed: Packed[Array, PaddedVectors],
-        places: NDArray[Any] | None = None,
+        places: np.ndarray | None = None,
     ) -> None:
         assert isinstance(packed, NeuronMatrix)
         self._core, self._layout, self._places = core, packed.general_layout, places
         self._host: HostMatrix = packed.unpack()
-        self._packings: dict[np.dtype[Any], Packed[Array, PaddedVectors]] = {packed.dtype: packed}
+        self._packings: dict[np.dtype, Packed[Array, PaddedVectors]] = {packed.dtype: packed}
 
     @cached_property
     def T(self) -> "NeuronPattern":
@@ -75,7 +74,7 @@ class NeuronPattern(Pattern[Array]):
     def _blocking(self) -> Blocking:
         return Blocking(self._host)
 
-    def _sample(self, left: Array, right: Array) -> list[NDArray[Any]]:
+    def _sample(self, left: Array, right: Array) -> list[np.ndarray]:
         """The blocks of each part, summed on the core over as many launches as k needs."""
         core, parts = self._core, self._blocking.parts
         sums: list[Any] = [0] * len(parts)

@@ -73,7 +73,9 @@ def axpby(
     """`out = a x + b y + c z`, without the terms that are None, and `‖out‖²`."""
     out, sums_sbuf = output_like(x), _zero_sums(1, x)
     a_sbuf = load_everywhere(a)
-    terms = [(load_everywhere(s), v) for s, v in ((b, y), (c, z)) if v is not None]
+    terms = [
+        (load_everywhere(s), v) for s, v in ((b, y), (c, z)) if s is not None and v is not None
+    ]
 
     def step(row: Index, depth: int) -> None:
         out_sbuf = _scaled(a_sbuf, load_rows(x, row, depth))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...arrays import Array
 from ...interface import Scalars, Steps, Term
@@ -31,22 +30,19 @@ class VectorSteps(Steps[Array, PaddedVectors]):
         columns[:n] = rows.T
         return PaddedVectors(n, self._core.upload(columns))
 
-    def fetch(self, vectors: PaddedVectors) -> NDArray[Any]:
+    def fetch(self, vectors: PaddedVectors) -> np.ndarray:
         return np.ascontiguousarray(self._core.download(vectors.array)[: vectors.n].T)
 
-    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> PaddedVectors:
+    def zeros(self, k: int, n: int, dtype: np.dtype) -> PaddedVectors:
         return PaddedVectors(n, self._core.zeros(*self._vectors_shape(k, n)))
 
-    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> list[BasisMember]:
+    def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> list[BasisMember]:
         rows, _ = self._vectors_shape(k, n)
         stack = self._core.zeros(size * rows, k)
         return [BasisMember(n, stack, index) for index in range(size)]
 
     def clear(self, vectors: PaddedVectors, index: int) -> None:
         vectors.array[:, index] = 0
-
-    def carry(self, old: tuple[Scalars, ...], new: tuple[Scalars, ...]) -> tuple[Scalars, ...]:
-        return new  # Nothing is replayed here, and each copy would be a launch.
 
     def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
         k = len(denominator)

@@ -5,13 +5,13 @@ entries to 1 and no other above, whatever the units. SciPy's matching does not g
 """
 
 import math
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.indexing import rows_of
+from sparsekit.kernels.runtime.jit import Arrays, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 _LARGEST_POWER: Final = 500
@@ -20,13 +20,13 @@ _DEAD: Final = 1 << 62
 _ROWS_PER_CALL: Final = 4096  # Ctrl-C is heard between calls.
 
 
-def assign(matrix: HostMatrix) -> tuple[NDArray[Any], NDArray[Any]]:
+def assign(matrix: HostMatrix) -> tuple[np.ndarray, np.ndarray]:
     """The row for each column, and the (2, n) scales of the rows and the columns.
 
     Where the pattern is singular, the rows and columns that are left over are paired as they come.
     """
     n, columns, starts = matrix.shape[0], matrix.indices, matrix.indptr
-    rows = np.repeat(np.arange(n), np.diff(starts))
+    rows = rows_of(starts)
     # In quarters of a binary digit, sums are exact, and ties end most searches at once.
     costs = np.round(-4 * np.log2(np.abs(matrix.data))) / 4
     duals, slack = np.full((2, n), np.inf), costs
@@ -46,7 +46,7 @@ def assign(matrix: HostMatrix) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 @compiled
-def _augment(graph: Any, state: Any, first: int, stop: int) -> None:
+def _augment(graph: Arrays, state: Arrays, first: int, stop: int) -> None:
     """Match each free row of a range, along the shortest path to a free column, by Dijkstra."""
     cost, columns, starts = raw(graph)
     u, v, distance, row_of, column_of, via, settled, mark, keys, heap = raw(state)

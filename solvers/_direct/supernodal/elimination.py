@@ -11,10 +11,9 @@ rows, and suit the smallest panel as well as the largest.
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.flags import publish, wait_for
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Arrays, Pointer, inlined
+from sparsekit.kernels.runtime.operands import cache_aligned
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import (
     REGISTER_BYTES,
@@ -26,11 +25,12 @@ from sparsekit.kernels.runtime.simd import (
     raw,
     shift,
     store,
+    store_rows,
+    subtract_rows,
     tile,
     zeros,
 )
-from sparsekit.kernels.runtime.team import fork
-from sparsekit.kernels.runtime.tiles import store_rows, subtract_rows
+from sparsekit.kernels.runtime.team import Work, fork, publish, wait_for
 
 from .panels import WIDTH, Panels
 from .pivoting import diagonalise
@@ -45,16 +45,17 @@ _OVERHANG: Final = _ROWS * WIDTH
 
 
 def factor(
-    scaled: Scaled, offset: float, order: NDArray[Any], panels: Panels, threads: int, rounds: int
-) -> tuple[NDArray[Any], NDArray[Any]]:
+    scaled: Scaled, offset: float, order: np.ndarray, panels: Panels, threads: int, rounds: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The panels of each side, and Δ⁻¹. Ctrl-C is heard between `rounds`.
 
     `offset` moves each diagonal entry away from zero first.
     """
     n, dtype, sides = len(order), scaled.sides[0].dtype, len(scaled.sides)
-    values = _aligned(sides, panels.first_value[-1] + _OVERHANG, dtype)
+    # The rows of both are whole cache lines.
+    values = cache_aligned((sides, panels.first_value[-1] + _OVERHANG), dtype, np.empty)
     front_size = (WIDTH + panels.height.max()) * WIDTH + _OVERHANG
-    scratch = _aligned(threads, sides * front_size + 4 * _BLOCK, dtype)
+    scratch = cache_aligned((threads, sides * front_size + 4 * _BLOCK), dtype, np.empty)
     places = np.empty((threads, n + 2 * WIDTH), np.int32)
     inverses, done = np.empty(n, dtype), np.zeros(len(panels.height), np.int64)
     # The first side is made of columns, which are the rows of the last.
@@ -68,16 +69,9 @@ def factor(
     return values, inverses
 
 
-def _aligned(rows: int, length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An empty array whose rows, at least `length` long, start on cache lines."""
-    length += -length % 8
-    memory = np.empty(rows * length + 8, dtype)
-    return memory[-memory.ctypes.data % 64 // dtype.itemsize :][: rows * length].reshape(rows, -1)
-
-
 @parallel
 def _factor_tasks(
-    work: Any, panels: Any, matrix: Any, state: Any, front_size: int, offset: float
+    work: Work, panels: Arrays, matrix: Any, state: Arrays, front_size: int, offset: float
 ) -> None:
     thread, _ = fork(work)
     first_column, first_value, first_row, height, rows, _ = raw(panels)[:6]
@@ -157,14 +151,14 @@ def _factor_tasks(
 @inlined
 def _update(
     target: Any,
-    left: Any,
-    right: Any,
-    weights: Any,
+    left: Pointer,
+    right: Pointer,
+    weights: Pointer,
     depth: int,
     theirs: Any,
     conjugate: bool,
-    packed: Any,
-    spare: Any,
+    packed: Pointer,
+    spare: Pointer,
 ) -> None:
     """Subtract `left diag(weights) rightᵀ` from a front. Both have `depth` columns.
 
@@ -213,14 +207,14 @@ def _update(
 
 @inlined
 def _store(
-    out: Any,
-    top: Any,
-    front: Any,
-    other: Any,
-    shape: Any,
+    out: Pointer,
+    top: Pointer,
+    front: Pointer,
+    other: Pointer,
+    shape: tuple[int, int, int],
     triangular: bool,
     conjugate: bool,
-    packed: Any,
+    packed: Pointer,
 ) -> None:
     """Write the block `top`, and then `front otherᵀ`, without the padding that their rows have."""
     height, width, step = shape

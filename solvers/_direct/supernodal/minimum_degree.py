@@ -10,18 +10,14 @@ merge into one, whose weight counts them.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 
-def minimum_degree(
-    indptr: NDArray[Any], indices: NDArray[Any], weights: NDArray[Any]
-) -> NDArray[Any]:
+def minimum_degree(indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The vertices of a graph with no loops, in the order of their elimination."""
     n, total = len(weights), int(weights.sum())
     order = np.empty(n, np.int32)
@@ -32,14 +28,14 @@ def minimum_degree(
         lists[: len(indices)] = indices
         sizes = np.diff(indptr).astype(np.int32), weights.astype(np.int32)
         counts, links = np.zeros((2, n), np.int32), np.full((6, n), -1, np.int32)
-        state = indptr.astype(np.int64), np.ones(n, np.int64), *sizes, *counts, *links
+        state: Arrays = indptr.astype(np.int64), np.ones(n, np.int64), *sizes, *counts, *links
         if _eliminate(lists, state, np.full(total + 1, -1, np.int32), order):
             return order
         room *= 4
 
 
 @compiled
-def _eliminate(storage: Any, state: Any, queues: Any, result: Any) -> bool:
+def _eliminate(storage: Buffer, state: Arrays, queues: Buffer, result: Buffer) -> bool:
     """Returns False if `storage` runs out. `queues` heads a list of variables for each score."""
     lists, head, order = raw((storage, queues, result))
     start, stamp, length, weight, elements, degree = raw(state)[:6]

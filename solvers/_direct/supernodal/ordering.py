@@ -2,13 +2,13 @@
 
 import math
 from importlib.util import find_spec
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.indexing import offsets_of, ranges_from
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 from .minimum_degree import minimum_degree
@@ -35,11 +35,11 @@ class Graph:
         self.indptr, self.weights = indptr[: count + 1], weights[:count]
         self.indices = indices[: indptr[count]]
 
-    def minimum_degree(self) -> NDArray[Any]:
+    def minimum_degree(self) -> np.ndarray:
         """A quick order, which suits networks and surfaces."""
         return self._expand(minimum_degree(self.indptr, self.indices, self.weights))
 
-    def metis(self) -> NDArray[Any]:
+    def metis(self) -> np.ndarray:
         """Multilevel nested dissection, which takes several times as long and suits solids."""
         import pymetis
 
@@ -53,18 +53,16 @@ class Graph:
         order, _ = pymetis.nested_dissection(graph, vweights=weights, options=options)
         return self._expand(np.asarray(order))
 
-    def _expand(self, vertices: NDArray[Any]) -> NDArray[Any]:
+    def _expand(self, vertices: np.ndarray) -> np.ndarray:
         """The rows of each of `vertices` in turn, and then the dense ones."""
         counts, is_dense = self.weights[vertices], self._vertex_of < 0
-        shifts = np.cumsum(self.weights)[vertices] - np.cumsum(counts)
-        rows = np.flatnonzero(~is_dense)
-        rows = rows[np.arange(len(rows)) + np.repeat(shifts, counts)]
+        rows = np.flatnonzero(~is_dense)[ranges_from(offsets_of(self.weights)[vertices], counts)]
         return np.append(rows, np.flatnonzero(is_dense)).astype(np.int32)
 
 
 @compiled
 def _compress(
-    indices: Any, indptr: Any, longest: int, vertices: Any, marks: Any, graph: Any
+    indices: Buffer, indptr: Buffer, longest: int, vertices: Buffer, marks: Buffer, graph: Arrays
 ) -> int:
     """Fill in the `graph` and the vertex of each row, or -1, and return the number of vertices."""
     columns, starts, vertex_of, mark = raw((indices, indptr, vertices, marks))

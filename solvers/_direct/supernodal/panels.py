@@ -5,12 +5,12 @@ block, then the rows below that it has entries in. It is a *source* of each late
 some of those rows, and is computed from its own sources alone, so only one thread ever writes it.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.indexing import offsets_of
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 from ..cost import Size
@@ -28,22 +28,22 @@ _SUBTREE_SHARE: Final = 1 / 128
 class Panels(NamedTuple):
     """The arrays that the kernels read. Those named `first_` have one more item, for the end."""
 
-    first_column: NDArray[Any]
-    first_value: NDArray[Any]
-    first_row: NDArray[Any]
-    height: NDArray[Any]
-    rows: NDArray[Any]
+    first_column: np.ndarray
+    first_value: np.ndarray
+    first_row: np.ndarray
+    height: np.ndarray
+    rows: np.ndarray
     """Ascending, `height` of them from each panel's `first_row`."""
-    owner: NDArray[Any]
+    owner: np.ndarray
     """The panel of each column."""
-    first_source: NDArray[Any]
-    sources: NDArray[Any]
-    skipped: NDArray[Any]
+    first_source: np.ndarray
+    sources: np.ndarray
+    skipped: np.ndarray
     """How many of each source's rows lie above the panel that it updates."""
-    first_turn: NDArray[Any]
-    sequence: NDArray[Any]
+    first_turn: np.ndarray
+    sequence: np.ndarray
     """The panels of each task from its `first_turn`, every one after all its sources."""
-    subtree_end: NDArray[Any]
+    subtree_end: np.ndarray
     """For a panel in a subtree that one task has whole, the column after it. For any other, 0."""
 
 
@@ -56,11 +56,11 @@ def stored_size(supernodes: Supernodes) -> Size:
     return Size(float(entries.sum()), float(flops.sum()), float((h * h).sum()))
 
 
-def lay_out(graph: tuple[NDArray[Any], ...], supernodes: Supernodes) -> Panels:
+def lay_out(graph: tuple[np.ndarray, ...], supernodes: Supernodes) -> Panels:
     """Cut the supernodes of a symmetric `(indices, indptr)` into panels, and find their rows."""
     order, widths, heights, parents, spans = supernodes
     ends, pieces = np.cumsum(widths), -(-widths // WIDTH)
-    first_piece = _starts(pieces)
+    first_piece = offsets_of(pieces)
     whole, count = np.repeat(np.arange(len(widths)), pieces), first_piece[-1]
     starts = (ends - widths)[whole] + WIDTH * (np.arange(count) - first_piece[whole])
     first_column = np.append(starts, len(order))
@@ -69,29 +69,25 @@ def lay_out(graph: tuple[NDArray[Any], ...], supernodes: Supernodes) -> Panels:
     owner = np.repeat(np.arange(count, dtype=np.int32), width)
 
     most_rows = (heights + ends)[whole] - first_column[1:]
-    first_row, height, source_counts = _starts(most_rows), *np.zeros((2, count), np.int64)
+    first_row, height, source_counts = offsets_of(most_rows), *np.zeros((2, count), np.int64)
     rows, latest = np.empty(first_row[-1], np.int32), np.full(count, -1)
     lists = first_row, height, rows, owner
     _find_rows(graph, order, owner[inverse(order)], above, lists, latest, source_counts)
 
     work = width * (height + width) * (height + width + float(_ENTRY)) + _PANEL
     first_turn, sequence, ends = _schedule(work, above, owner[(ends - spans)[whole]])
-    first_source = _starts(source_counts)
+    first_source = offsets_of(source_counts)
     sources, skipped = np.empty((2, first_source[-1]), np.int32)
     _list_sources(sequence, lists, first_source.copy(), sources, skipped)
     # A row's last vector may overhang its panel. Whole cache lines also keep the threads apart.
-    first_value = _starts((width * (width + height) + 15) & -8)
+    first_value = offsets_of((width * (width + height) + 15) & -8)
     updates, schedule = (first_source, sources, skipped), (first_turn, sequence, first_column[ends])
     return Panels(first_column, first_value, *lists, *updates, *schedule)
 
 
-def _starts(lengths: NDArray[Any]) -> NDArray[Any]:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
 def _schedule(
-    work: NDArray[Any], parents: NDArray[Any], first_descendants: NDArray[Any]
-) -> tuple[NDArray[Any], ...]:
+    work: np.ndarray, parents: np.ndarray, first_descendants: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """Small subtrees whole, then the panels above them singly, lightest subtree first.
 
     That interleaves the branches. Threads also share a chain, since a panel's earlier sources can
@@ -114,7 +110,13 @@ def _schedule(
 
 @compiled
 def _find_rows(
-    graph: Any, order: Any, panels: Any, parents: Any, lists: Any, latest: Any, counts: Any
+    graph: Arrays,
+    order: Buffer,
+    panels: Buffer,
+    parents: Buffer,
+    lists: Arrays,
+    latest: Buffer,
+    counts: Buffer,
 ) -> None:
     """Row `i` is in every panel on the way up from its entries to its own. Count sources too."""
     columns, starts = raw(graph)
@@ -135,7 +137,9 @@ def _find_rows(
 
 
 @compiled
-def _list_sources(sequence: Any, lists: Any, slots: Any, sources: Any, skips: Any) -> None:
+def _list_sources(
+    sequence: Buffer, lists: Arrays, slots: Buffer, sources: Buffer, skips: Buffer
+) -> None:
     """Each panel's sources, in the order in which they will be ready."""
     first_row, height, rows, owner = raw(lists)
     panels, slot, source, skipped = raw((sequence, slots, sources, skips))

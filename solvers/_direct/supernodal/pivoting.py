@@ -5,9 +5,9 @@ conditioned. So all else is matrix products, and no permutation leaves the block
 matrix would need a 2 × 2 pivot, one row and column are added to another, and Δ stays diagonal.
 """
 
-from typing import Any, Final
+from typing import Final
 
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Pointer, inlined
 from sparsekit.kernels.runtime.simd import fma, lanes_in, load, shift, store, zero, zeros
 
 from .scaling import magnitude
@@ -22,7 +22,14 @@ STAND_IN: Final = -1e8
 
 @inlined
 def diagonalise(
-    D: Any, X: Any, Yt: Any, width: int, step: int, inverses: Any, general: bool, hermitian: bool
+    D: Pointer,
+    X: Pointer,
+    Yt: Pointer,
+    width: int,
+    step: int,
+    inverses: Pointer,
+    general: bool,
+    hermitian: bool,
 ) -> bool:
     """Use up `D`, turn `X` and `Yt` from I into X and Yᵀ, and write the `inverses` of Δ.
 
@@ -79,7 +86,7 @@ def diagonalise(
 
 
 @inlined
-def _mix(first: Any, second: Any, step: int, count: int, t: Any) -> None:
+def _mix(first: Pointer, second: Pointer, step: int, count: int, t: complex) -> None:
     """Add `t` times one row or column to the first, or exchange them if `t` is 0."""
     at = 0
     while at < count * step:

@@ -4,14 +4,13 @@ Pivots are only ever exchanged within a panel, so the order must see to it that 
 has gained a diagonal entry by its turn, or has a weak partner beside it for a 2 × 2 pivot.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 from .scaling import Scaled
@@ -25,10 +24,10 @@ _SUPPORT: Final = 1e-3
 class WeakRows(NamedTuple):
     """The weak unknowns of a matrix."""
 
-    rows: NDArray[Any]
+    rows: np.ndarray
     partners: HostMatrix | None = None
     """A row for each, which lists the unknowns that it is strongly coupled to."""
-    matches: NDArray[Any] | None = None
+    matches: np.ndarray | None = None
     """For each, the place in `rows` of its match if that is weak too, and otherwise -1."""
     need_exchange: bool = False
     """Whether the matrix is general, and only an exchange of rows gives them all a pivot."""
@@ -53,7 +52,7 @@ def find_weak_rows(scaled: Scaled) -> WeakRows:
     return WeakRows(rows, partners[~is_alone], matches, need_exchange)
 
 
-def postpone(weak: WeakRows, order: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def postpone(weak: WeakRows, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`order` with the weak unknowns moved back as far as need be, and the (k, 2) pairs."""
     n, count = len(order), len(weak.rows)
     if not count:
@@ -63,6 +62,7 @@ def postpone(weak: WeakRows, order: NDArray[Any]) -> tuple[NDArray[Any], NDArray
     is_strong = np.ones(n, np.int8)
     is_strong[weak.rows] = 0
     assert weak.partners is not None
+    assert weak.matches is not None
     supported = weak.partners.T.tocsr()[order]
     links = supported.indptr.astype(np.int64), supported.indices.astype(np.int64), is_strong[order]
     own_turns, mates = turns[weak.rows], np.full(count, -1)
@@ -77,7 +77,9 @@ def postpone(weak: WeakRows, order: NDArray[Any]) -> tuple[NDArray[Any], NDArray
 
 
 @compiled
-def _postpone(links: Any, parents: Any, first: Any, turns: Any, matches: Any, mates: Any) -> None:
+def _postpone(
+    links: Arrays, parents: Buffer, first: Buffer, turns: Buffer, matches: Buffer, mates: Buffer
+) -> None:
     """Raise the `turns` of the weak unknowns from those they had at `first`, and pair them.
 
     One strong unknown supports one weak one, and ties it to the others that it touches. Each class

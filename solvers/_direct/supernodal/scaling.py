@@ -3,13 +3,12 @@
 from typing import Any, Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, inlined
 from sparsekit.kernels.runtime.pool import parallel, task_count
 from sparsekit.kernels.runtime.simd import raw, zero
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork
 
 from .assignment import assign
 
@@ -24,17 +23,17 @@ class Scaled(NamedTuple):
 
     sides: tuple[HostMatrix, ...]
     """The matrix, and then its transpose unless it is symmetric or Hermitian."""
-    scales: NDArray[Any]
+    scales: np.ndarray
     """For the rows of each side."""
-    diagonal: NDArray[Any]
+    diagonal: np.ndarray
     """The sizes of the diagonal entries, once scaled."""
     is_hermitian: bool
     has_symmetric_pattern: bool
-    matching: NDArray[Any] | None = None
+    matching: np.ndarray | None = None
     """A row for each column, if finding the scales took one."""
 
 
-def scale(matrix: HostMatrix, earlier: NDArray[Any] | None = None) -> Scaled:
+def scale(matrix: HostMatrix, earlier: np.ndarray | None = None) -> Scaled:
     """Scale to a unit diagonal, which no choice of units affects, and then level the constraints.
 
     Where that leaves large entries, take the `earlier` scales if they still serve, or else those of
@@ -45,10 +44,10 @@ def scale(matrix: HostMatrix, earlier: NDArray[Any] | None = None) -> Scaled:
     in_pattern, symmetric, hermitian = _symmetries(matrix, roots)
     sides = (matrix,) if symmetric or hermitian else (matrix, matrix.T.tocsr())
 
-    def peaks(scales: NDArray[Any]) -> NDArray[Any]:
+    def peaks(scales: np.ndarray) -> np.ndarray:
         return np.array([_row_peaks(A, s) for A, s in zip(sides, scales[::-1], strict=True)])
 
-    def are_level(scales: NDArray[Any]) -> bool:
+    def are_level(scales: np.ndarray) -> bool:
         levels = scales * peaks(scales)
         return bool(levels.min() > 1 / _SPREAD and levels.max() < _SPREAD)
 
@@ -66,16 +65,16 @@ def scale(matrix: HostMatrix, earlier: NDArray[Any] | None = None) -> Scaled:
 
 
 @inlined
-def magnitude(number: Any) -> Any:
+def magnitude(number: complex) -> Any:
     """The modulus, to within √2."""
     return abs(number.real) + abs(number.imag)
 
 
-def _arrays(matrix: HostMatrix) -> tuple[NDArray[Any], ...]:
+def _arrays(matrix: HostMatrix) -> tuple[np.ndarray, ...]:
     return matrix.data, matrix.indices, matrix.indptr
 
 
-def _row_peaks(matrix: HostMatrix, scales: NDArray[Any]) -> NDArray[Any]:
+def _row_peaks(matrix: HostMatrix, scales: np.ndarray) -> np.ndarray:
     """The largest `|aᵢⱼ| scales[j]` of each row."""
     peaks = np.empty_like(scales)
     _find_peaks(task_count(matrix.nnz), _arrays(matrix), scales, peaks)
@@ -83,7 +82,7 @@ def _row_peaks(matrix: HostMatrix, scales: NDArray[Any]) -> NDArray[Any]:
 
 
 @parallel
-def _find_peaks(work: Any, matrix: Any, scales: Any, peaks: Any) -> None:
+def _find_peaks(work: Work, matrix: Arrays, scales: Buffer, peaks: Buffer) -> None:
     task, tasks = fork(work)
     values, columns, starts = raw(matrix)
     factor, peak = raw((scales, peaks))
@@ -95,7 +94,7 @@ def _find_peaks(work: Any, matrix: Any, scales: Any, peaks: Any) -> None:
         peak[row] = most
 
 
-def _symmetries(matrix: HostMatrix, roots: NDArray[Any]) -> tuple[bool, bool, bool]:
+def _symmetries(matrix: HostMatrix, roots: np.ndarray) -> tuple[bool, bool, bool]:
     """Whether the pattern is symmetric, and whether the values are symmetric, or Hermitian."""
     tallies = np.zeros((task_count(matrix.nnz), 3), np.int64)
     _compare_mirrors(len(tallies), _arrays(matrix), roots, False, tallies)
@@ -107,7 +106,9 @@ def _symmetries(matrix: HostMatrix, roots: NDArray[Any]) -> tuple[bool, bool, bo
 
 
 @parallel
-def _compare_mirrors(work: Any, matrix: Any, roots: Any, lower_too: bool, tallies: Any) -> None:
+def _compare_mirrors(
+    work: Work, matrix: Arrays, roots: Buffer, lower_too: bool, tallies: Buffer
+) -> None:
     """Count the entries that have a mirror, that differ from it, and from its conjugate."""
     task, tasks = fork(work)
     values, columns, starts = raw(matrix)

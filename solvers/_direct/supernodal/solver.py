@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.multiply import host_product
 from sparsekit.kernels.arrays import HostMatrix, with_data
@@ -37,7 +36,7 @@ class SupernodalAnalysis(Analysis):
     """The order and the panels of a matrix, after an `exchange` of its rows if it needs one."""
 
     def __init__(self, matrix: HostMatrix) -> None:
-        self.exchange: NDArray[Any] | None = None
+        self.exchange: np.ndarray | None = None
         with np.errstate(all="ignore"):
             scaled = scale(matrix)
             weak = find_weak_rows(scaled)
@@ -101,7 +100,7 @@ class SupernodalAnalysis(Analysis):
         check_budget(cost.superlu_cost(matrix, self._size).bytes, max_bytes)
         return checked_factors(matrix)
 
-    def _best_tree(self, pattern: HostMatrix, weak: WeakRows) -> tuple[Tree, NDArray[Any]]:
+    def _best_tree(self, pattern: HostMatrix, weak: WeakRows) -> tuple[Tree, np.ndarray]:
         """By minimum degree, or by METIS if that leaves so much work that it may pay."""
         graph = Graph(pattern)
         order, pairs = postpone(weak, graph.minimum_degree())
@@ -157,12 +156,12 @@ class SupernodalFactors(Factors):
     def _threads(self) -> int:
         return min(get_num_threads(), len(self._panels.first_turn) - 1)
 
-    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         if transposed and self._is_hermitian and not self.is_real:
             return self._substitute_sides(b.conj(), transposed).conj()
         return self._substitute_sides(b, transposed)
 
-    def _substitute_sides(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute_sides(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         dtype, threads, way = self._values.dtype, self._threads(), -1 if transposed else 1
         b, x = np.require(b, dtype, ["C", "A", "W"]), np.empty(b.shape, dtype)
         given, found = (self._rows, self._columns)[::way]

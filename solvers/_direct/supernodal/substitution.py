@@ -10,8 +10,7 @@ That reads the factors in order.
 
 from typing import Any, Final
 
-from sparsekit.kernels.runtime.flags import publish, wait_for
-from sparsekit.kernels.runtime.jit import inlined
+from sparsekit.kernels.runtime.jit import Arrays, Pointer, inlined
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import (
     claim,
@@ -25,7 +24,7 @@ from sparsekit.kernels.runtime.simd import (
     total,
     zeros,
 )
-from sparsekit.kernels.runtime.team import fork
+from sparsekit.kernels.runtime.team import Work, fork, publish, wait_for
 
 from .panels import WIDTH
 
@@ -38,7 +37,7 @@ _AHEAD: Final = 4
 
 @parallel
 def substitute(
-    work: Any, panels: Any, factors: Any, ends: Any, state: Any, hermitian: bool
+    work: Work, panels: Arrays, factors: Arrays, ends: Arrays, state: Arrays, hermitian: bool
 ) -> None:
     """`ends` holds the rows of `b` and of `x`, each with an order, and scales in that order."""
     thread, _ = fork(work)
@@ -130,7 +129,7 @@ def substitute(
 
 
 @inlined
-def _dot(matrix: Any, at: int, vector: Any, width: int) -> Any:
+def _dot(matrix: Pointer, at: int, vector: Pointer, width: int) -> Any:
     lanes = lanes_in(matrix, 1)
     sums = zeros(matrix, lanes)
     for j in range(0, width, lanes):
@@ -140,7 +139,7 @@ def _dot(matrix: Any, at: int, vector: Any, width: int) -> Any:
 
 
 @inlined
-def _accumulate(sums: Any, matrix: Any, width: int, factors: Any, height: int) -> None:
+def _accumulate(sums: Pointer, matrix: Pointer, width: int, factors: Pointer, height: int) -> None:
     """Add `factors matrix` to `sums`, which has room for whole vectors."""
     lanes = lanes_in(matrix, 1)
     like = zeros(matrix, lanes)

@@ -1,12 +1,11 @@
 """The elimination tree of an order, the size of its factor, and its supernodes."""
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.runtime.jit import compiled
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, compiled
 from sparsekit.kernels.runtime.simd import raw
 
 from ..cost import Size
@@ -20,19 +19,19 @@ _NONE: Final = -1
 class Supernodes(NamedTuple):
     """Runs of columns that are stored with one pattern, children before parents."""
 
-    order: NDArray[Any]
-    widths: NDArray[Any]
-    heights: NDArray[Any]
+    order: np.ndarray
+    widths: np.ndarray
+    heights: np.ndarray
     """How many rows each has below its own columns."""
-    parents: NDArray[Any]
-    spans: NDArray[Any]
+    parents: np.ndarray
+    spans: np.ndarray
     """How many columns each subtree has."""
 
 
 class Tree:
     """The elimination tree of a symmetric pattern, numbered in postorder."""
 
-    def __init__(self, pattern: HostMatrix, order: NDArray[Any]) -> None:
+    def __init__(self, pattern: HostMatrix, order: np.ndarray) -> None:
         n, self._graph = len(order), (pattern.indices, pattern.indptr)
         parents, ancestors, ranks = np.full((3, n), _NONE, np.int32)
         spans = np.ones(n, np.int32)
@@ -46,7 +45,7 @@ class Tree:
         lengths = self._counts.astype(float)
         self.size = Size(float(lengths.sum()), float((lengths**2).sum()))
 
-    def supernodes(self, weak: NDArray[Any], pairs: NDArray[Any]) -> Supernodes:
+    def supernodes(self, weak: np.ndarray, pairs: np.ndarray) -> Supernodes:
         """Within each, the `pairs` of unknowns come first and the other `weak` ones last."""
         n, parents = len(self._order), self._parents
         tops, widths = np.arange(n, dtype=np.int32), np.ones(n, np.int32)
@@ -65,7 +64,7 @@ class Tree:
         return Supernodes(order, widths, self._counts[roots] - 1, above, self._spans[roots])
 
 
-def inverse(order: NDArray[Any]) -> NDArray[Any]:
+def inverse(order: np.ndarray) -> np.ndarray:
     """The position of each item in a permutation."""
     positions = np.empty_like(order)
     positions[order] = np.arange(len(order), dtype=order.dtype)
@@ -74,7 +73,13 @@ def inverse(order: NDArray[Any]) -> NDArray[Any]:
 
 @compiled
 def _grow(
-    graph: Any, order: Any, positions: Any, parents: Any, ancestors: Any, spans: Any, ranks: Any
+    graph: Arrays,
+    order: Buffer,
+    positions: Buffer,
+    parents: Buffer,
+    ancestors: Buffer,
+    spans: Buffer,
+    ranks: Buffer,
 ) -> None:
     """Find each column's parent, the size of its subtree, and its rank in a postorder.
 
@@ -106,7 +111,7 @@ def _grow(
 
 
 @compiled
-def _count(graph: Any, tree: Any, scratch: Any, counts: Any) -> None:
+def _count(graph: Arrays, tree: Arrays, scratch: Arrays, counts: Buffer) -> None:
     """Turn `counts` from 1 at each leaf into the length of each column of the factor.
 
     J. Gilbert, E. Ng and B. Peyton, SIAM J. Matrix Anal. Appl. 15 (1994), 1075-1091. A row is in
@@ -138,7 +143,9 @@ def _count(graph: Any, tree: Any, scratch: Any, counts: Any) -> None:
 
 
 @compiled
-def _amalgamate(parents: Any, counts: Any, widths: Any, padding: Any, tops: Any) -> None:
+def _amalgamate(
+    parents: Buffer, counts: Buffer, widths: Buffer, padding: Buffer, tops: Buffer
+) -> None:
     """Merge columns into their parents' supernodes, as those must whose `tops` already say so.
 
     `tops` ends as the last column of each one's supernode, where `widths` holds its width.
@@ -158,7 +165,7 @@ def _amalgamate(parents: Any, counts: Any, widths: Any, padding: Any, tops: Any)
 
 
 @compiled
-def _gather(graph: Any, order: Any, owners: Any, slots: Any, gathered: Any) -> None:
+def _gather(graph: Arrays, order: Buffer, owners: Buffer, slots: Buffer, gathered: Buffer) -> None:
     """List each supernode's unknowns from its slot on, in the order that elimination reaches them.
 
     Those that one subtree updates then lie together, and fill whole SIMD vectors.

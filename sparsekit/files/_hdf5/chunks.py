@@ -93,11 +93,9 @@ class _OffsetReader:
                 read_plain(*chunks, self._size, start, out)
                 return True
             # Taken away meanwhile, so that a chunk which fails is not kept.
-            edge = vars(self._local).pop("edge", None) or (
-                np.empty(self._size, "u1"),
-                np.full(1, -1),
-            )
-            read_checked(*chunks, start, out, *edge, np.empty((tasks, 5), "i8"))
+            edge = vars(self._local).pop("edge", None)
+            chunk, held = edge = edge or (np.empty(self._size, "u1"), np.full(1, -1))
+            read_checked(*chunks, start, out, chunk, held, np.empty((tasks, 5), "i8"))
         except IndexError:
             return False
         self._local.edge = edge

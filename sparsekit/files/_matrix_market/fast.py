@@ -133,7 +133,7 @@ def _real(text: Any, at: int, powers: Any) -> tuple[int, Any]:
         at, divides, power = _whole_number(text, at + 1)
         if power > 9999:
             return _FAILED, digits
-        exponent += -np.int64(power) if divides else np.int64(power)
+        exponent += -np.int64(power) if divides else np.int64(power)  # type: ignore[assignment]
     bits = _nearest_double(digits, exponent, powers)
     # A number that was cut short lies between these digits and the next, which must round alike.
     if left_out and bits != _nearest_double(digits + _ONE, exponent, powers):

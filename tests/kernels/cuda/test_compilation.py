@@ -27,7 +27,7 @@ backend.scale_rows(x, x, x, x), backend.ratio(1, scalars), backend.cg_residual(x
 backend.cg_direction(x, x, x, scalars, scalars, x)
 backend.accumulate(x, basis, backend.substitute(x[:, :1, None], backend.project(basis, 1)))
 square = backend.pack(sp.eye_array(400, dtype="F", format="csr"), None, "csr")
-square.fuse_cg(x, x, x, 0).run(1), square.fuse_arnoldi(basis, x)._step()
+square.fuse("cg", x, x, x, 0).run(1), square.fuse_arnoldi(basis, x)._step()
 next(fused.FusedCG(partial(square.pattern.apply, square._values), x, x, x, 0)._steps)
 arrays = backend.algebra.put(sp.eye_array(400, dtype="F", format="csr"))
 backend.algebra.diagonal(arrays), backend.algebra.multiply(arrays, arrays, arrays)

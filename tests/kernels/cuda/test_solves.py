@@ -114,7 +114,7 @@ def test_fused_steps_are_the_general_ones(method, preconditioner, dtype, n, rng,
     with monkeypatch.context() as patch:
         patch.setattr(type(get_backend("cuda")), "replay", None)
         fused = solver.solve(b)
-    monkeypatch.setattr(CudaMatrix, "fuse_cg", Packed.fuse_cg)
+    monkeypatch.setattr(CudaMatrix, "fuse", Packed.fuse)
     monkeypatch.setattr(CudaMatrix, "fuse_arnoldi", Packed.fuse_arnoldi)
     general = solver.solve(b)
     assert fused.iterations == 9

@@ -185,15 +185,15 @@ def test_a_launch_ends_soon_after_a_breakdown_of_one_column(emulated, method):
 def test_empty_block_rows_and_a_core_with_no_blocks(backend):
     scales = np.repeat([0, 2, 2, 0, 0], 128).astype(SINGLE)
     x, r = backend.zeros(1, 640, SINGLE), backend.adopt(scales[None])
-    backend.pack(sp.csr_array(np.diag(scales)), None, "csr").fuse_cg(x, r, None, goal=0).run(3)
+    backend.pack(sp.csr_array(np.diag(scales)), None, "csr").fuse("cg", x, r, None, goal=0).run(3)
     np.testing.assert_array_equal(backend.fetch(x)[0], scales / 2)
 
 
 def test_many_columns_share_gathers_instead(emulated, rng):
     packed = emulated.pack(definite(rng, scattered(9000, 50_000)), SINGLE, "csr")
     few, many = (emulated.zeros(k, 9000, SINGLE) for k in (2, 64))
-    assert packed.fuse_minres(few, few, None, goal=0)
-    assert not packed.fuse_minres(many, many, None, goal=0)
+    assert packed.fuse("minres", few, few, None, goal=0)
+    assert not packed.fuse("minres", many, many, None, goal=0)
 
 
 def one_step(backend, A, asked, method):

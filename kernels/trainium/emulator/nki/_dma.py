@@ -6,13 +6,7 @@ from ...hardware import PARTITIONS, dma_seconds, engine_seconds
 from .._errors import refuse_options, require
 from .._program import Instruction, current
 from .._scalar import NkiScalar
-from .._tensor import (
-    MemoryRegion,
-    NkiTensor,
-    check_index_tile,
-    check_tensors,
-    merged,
-)
+from .._tensor import MemoryRegion, NkiTensor, check_index_tile, check_tensors, merged
 from . import _enums as enums
 
 

@@ -5,15 +5,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...hardware import engine_seconds
-from .._errors import (
-    RuleError,
-    refuse_options,
-    require,
-    require_ints,
-)
+from .._errors import RuleError, refuse_options, require, require_ints
 from .._operands import (
     FLOATS,
     Activation,
@@ -107,7 +101,7 @@ def tensor_copy_predicated(
             f"{instruction} needs a float for a tile of {dst.dtype}, not {src}",
         )
 
-    def compute(before: NDArray[Any], flags: NDArray[Any], *tile: NDArray[Any]) -> NDArray[Any]:
+    def compute(before: np.ndarray, flags: np.ndarray, *tile: np.ndarray) -> np.ndarray:
         chosen = flat(tile[0]) if tile else np.array(src, dst.dtype)
         return np.where((flat(flags) != 0) != reverse_pred, chosen, flat(before))
 
@@ -133,7 +127,7 @@ def tensor_tensor(
     engines = (_GPSIMD, _VECTOR) if integral else (_VECTOR, _GPSIMD)
     unit = enums.chosen_engine("tensor_tensor", engine, *engines)
 
-    def compute(left: NDArray[Any], right: NDArray[Any]) -> Any:
+    def compute(left: np.ndarray, right: np.ndarray) -> Any:
         right = right.reshape(left.shape)
         if integral and unit == "gpsimd":
             return op.ufunc(left, right).astype(dst.dtype)
@@ -176,7 +170,7 @@ def tensor_scalar(
         "on the Scalar engine, tensor_scalar can only multiply, add, or multiply and then add",
     )
 
-    def compute(values: NDArray[Any], *tiles: NDArray[Any]) -> NDArray[Any]:
+    def compute(values: np.ndarray, *tiles: np.ndarray) -> np.ndarray:
         for stage, operand in zip(stages, coefficients.values(tiles), strict=True):
             values = stage(flat(values), operand)
         return values
@@ -218,7 +212,7 @@ def tensor_scalar_reduce(
     apply = arithmetic(instruction, op0)
     coefficients = Coefficients(instruction, data, operand0=operand0)
 
-    def compute(values: NDArray[Any], *tiles: NDArray[Any]) -> Any:
+    def compute(values: np.ndarray, *tiles: np.ndarray) -> Any:
         values = apply(flat(values), *coefficients.values(tiles))
         reduced = reduce_op.ufunc.reduce(values, axis=1)
         return values, -reduced if reduce_res_negate else reduced
@@ -249,7 +243,7 @@ def scalar_tensor_tensor(
     first, second = arithmetic(instruction, op0, reverse0), arithmetic(instruction, op1, reverse1)
     coefficients = Coefficients(instruction, data, operand0=operand0)
 
-    def compute(left: NDArray[Any], right: NDArray[Any], *tiles: NDArray[Any]) -> NDArray[Any]:
+    def compute(left: np.ndarray, right: np.ndarray, *tiles: np.ndarray) -> np.ndarray:
         return second(first(flat(left), *coefficients.values(tiles)), flat(right))
 
     inputs = [data, operand1, *coefficients.tiles]
@@ -279,7 +273,7 @@ def tensor_reduce(
         f"tensor_reduce leaves {kept}, which does not fit {dst.shape}",
     )
 
-    def compute(values: NDArray[Any]) -> Any:
+    def compute(values: np.ndarray) -> Any:
         reduced = op.ufunc.reduce(single(values).reshape(*kept, -1), axis=-1)
         return -reduced if negate else reduced
 
@@ -323,7 +317,7 @@ def activation(
         )
         outputs.append(reduce_res)
 
-    def compute(values: NDArray[Any], *tiles: NDArray[Any]) -> Any:
+    def compute(values: np.ndarray, *tiles: np.ndarray) -> Any:
         factor, term = coefficients.values(tiles)
         values = single(flat(values)) * factor + term
         if op.domain and ((values < op.domain[0]) | (values > op.domain[1])).any():
@@ -364,7 +358,7 @@ def affine_select(
     check_constant("affine_select", on_false_value, np.dtype(np.float32))
     values = _affine_values(dst, pattern, offset, channel_multiplier)
 
-    def compute(kept: NDArray[Any]) -> NDArray[Any]:
+    def compute(kept: np.ndarray) -> np.ndarray:
         return np.where(cmp_op.ufunc(values(), 0), single(flat(kept)), np.float32(on_false_value))
 
     _emit("affine_select", "gpsimd", [dst], [on_true_tile], compute)
@@ -372,7 +366,7 @@ def affine_select(
 
 def _affine_values(
     dst: NkiTensor, pattern: Sequence[Sequence[int]], offset: int, channel_multiplier: int
-) -> Callable[[], NDArray[Any]]:
+) -> Callable[[], np.ndarray]:
     steps, counts = zip([channel_multiplier, dst.shape[0]], *pattern, strict=True)
     require_ints("an affine pattern", offset, *steps, *counts)
     require(

@@ -1,26 +1,10 @@
 """Instructions of the Tensor engine."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from ...hardware import (
-    BANK_COLUMNS,
-    COLUMN_TILES,
-    PARTITIONS,
-    engine_seconds,
-    matmul_seconds,
-)
+from ...hardware import BANK_COLUMNS, COLUMN_TILES, PARTITIONS, engine_seconds, matmul_seconds
 from .._errors import refuse_options, require
-from .._operands import (
-    FLOATS,
-    check_in,
-    check_tiles,
-    flat,
-    free_size,
-    single,
-)
+from .._operands import FLOATS, check_in, check_tiles, flat, free_size, single
 from .._program import Instruction, current
 from .._tensor import MemoryRegion, NkiTensor
 from . import _enums as enums
@@ -68,11 +52,11 @@ def nc_matmul(
     )
     require(accumulate is None or isinstance(accumulate, bool), "accumulate must be a Python bool")
 
-    def compute(left: NDArray[Any], right: NDArray[Any], *before: NDArray[Any]) -> NDArray[Any]:
+    def compute(left: np.ndarray, right: np.ndarray, *before: np.ndarray) -> np.ndarray:
         for promised, tile in ((is_stationary_onezero, left), (is_moving_onezero, right)):
             if promised:
                 require(((tile == 0) | (tile == 1)).all(), "a onezero tile holds other values")
-        product: NDArray[Any] = single(flat(left)).T @ single(flat(right))
+        product: np.ndarray = single(flat(left)).T @ single(flat(right))
         if before:
             product += flat(before[0])
         return product

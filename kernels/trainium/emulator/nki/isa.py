@@ -20,14 +20,7 @@ from ._elementwise import (
     tensor_scalar_reduce,
     tensor_tensor,
 )
-from ._enums import (
-    dge_mode,
-    dma_engine,
-    engine,
-    matmul_perf_mode,
-    oob_mode,
-    reduce_cmd,
-)
+from ._enums import dge_mode, dma_engine, engine, matmul_perf_mode, oob_mode, reduce_cmd
 from ._matmul import nc_matmul, nc_transpose
 
 __all__ = [

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....interchange import BFLOAT16
 from ... import hardware
@@ -13,12 +14,7 @@ from .._errors import missing_name, refuse_options, require
 from .._operands import Activation, Operator, check_allocation
 from .._program import Loop, current
 from .._scalar import NkiScalar
-from .._tensor import (
-    DynamicSlice,
-    MemoryRegion,
-    NkiTensor,
-    Storage,
-)
+from .._tensor import DynamicSlice, MemoryRegion, NkiTensor, Storage
 from .isa import memset
 
 float32, float16, bfloat16 = np.dtype(np.float32), np.dtype(np.float16), BFLOAT16
@@ -63,7 +59,7 @@ sqrt = Activation("sqrt", np.sqrt, domain=(2.0**-116, 2.0**118))
 
 def ndarray(
     shape: Sequence[int],
-    dtype: Any,
+    dtype: DTypeLike,
     buffer: MemoryRegion = sbuf,
     name: str = "",
     address: object = None,
@@ -78,7 +74,7 @@ def ndarray(
 
 
 def zeros(
-    shape: Sequence[int], dtype: Any, buffer: MemoryRegion = sbuf, name: str = ""
+    shape: Sequence[int], dtype: DTypeLike, buffer: MemoryRegion = sbuf, name: str = ""
 ) -> NkiTensor:
     """A tile of zeros."""
     tile = ndarray(shape, dtype, buffer, name)
