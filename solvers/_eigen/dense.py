@@ -1,9 +1,11 @@
 """LAPACK, for a space that a Krylov basis would fill anyway."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import NDArray
 
 from sparsekit._core.memory import require_memory
 from sparsekit.kernels.arrays import Array
@@ -17,7 +19,10 @@ from .wanted import Wanted
 
 
 class Dense(Method):
-    """The eigenvectors of the matrix that `multiply` applies, or of an `inverse` of it."""
+    """The eigenvectors of the matrix that `multiply` applies, or of an `inverse` of it.
+
+    An inverse begins with `M`, so it is known from the `unknowns` that have mass.
+    """
 
     name = "dense"
 
@@ -27,15 +32,20 @@ class Dense(Method):
         multiply: Callable[[Array, Array], object],
         wanted: Wanted,
         inverse: Transform | None = None,
+        unknowns: NDArray[Any] | None = None,
     ) -> None:
         self._space, self._multiply, self.wanted, self._inverse = space, multiply, wanted, inverse
+        self._unknowns = np.arange(space.n) if unknowns is None else unknowns
 
     def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         space, inverse, known = self._space, self._inverse, len(locked.values)
-        nbytes = 6 * space.n**2 * space.dtype.itemsize
+        nbytes = 6 * len(self._unknowns) * space.n * space.dtype.itemsize
         require_memory(nbytes, f"a dense problem of {space.n:,} unknowns", "ask for a smaller k")
-        identity = np.eye(space.n, dtype=space.dtype)
-        V = space.backend.adopt(identity)
+        units = (self._unknowns[:, None] == np.arange(space.n)).astype(space.dtype)
+        V = space.backend.adopt(units)
+        if space.M:  # Or mixing the vectors would lose the slight masses beside the large.
+            masses = abs(space.gram(V, self._weighted(V)).diagonal())
+            V = space.combined(V, np.diag(masses**-0.5))
         if known:
             V = space.combined(V, scipy.linalg.qr(space.gram(V, self._weighted(locked.vectors)))[0])
             V = V[known:]

@@ -57,6 +57,14 @@ class Problem(ABC):
         return np.asarray(pairs.residuals / np.where(sizes > 0, sizes, 1))
 
 
+def resolution(values: NDArray[Any], rtol: float) -> float:
+    """The residual that leaves an error of `rtol` times the spread of these Ritz values.
+
+    In a spectrum that is crowded far from zero, any mixture of vectors meets `rtol` itself.
+    """
+    return float(rtol**0.5 * np.ptp(abs(values)))
+
+
 class Method(ABC):
     """A way to find the `wanted` eigenvectors."""
 
@@ -128,12 +136,14 @@ def _differ(new: NDArray[Any], old: NDArray[Any], targets: NDArray[Any]) -> bool
 
 def _is_short(method: Method, values: NDArray[Any], targets: NDArray[Any]) -> bool | None:
     """Whether the wanted range holds more eigenvalues than these, if they can be counted."""
-    margin = max(4 * targets.max(), 1e-6 * np.ptp(values))
-    for low, high in method.wanted.intervals(values, margin):
+    # The pivots of a shift that is any nearer to an eigenvalue may have the wrong signs.
+    distances = np.minimum(abs(values - method.wanted.sigma), np.ptp(values))
+    margins = np.maximum(4 * targets, 1e-6 * distances)
+    for low, high in method.wanted.intervals(values, margins):
         if low < high:
             if (count := method.count(low, high)) is None:
                 return None
-            if count > ((low - margin / 2 < values) & (values < high + margin / 2)).sum():
+            if count > ((low < values + margins / 2) & (values - margins / 2 < high)).sum():
                 return True
     return False
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from sparsekit.kernels.runtime.blas import serial_blas
 
 from .. import _arguments
 from .._monitor import monitored
+from .._result import Status
 from .._scaling import scale_by
 from .._systems.base import System
 from ..preconditioners import Preconditioner
@@ -21,6 +22,11 @@ from .pencil import Pencil
 from .policy import Policy
 from .result import EigenResult
 from .wanted import WHICH, Wanted
+
+_INFINITE: Final = (
+    "M has rows of zeros, so some of the wanted eigenvalues are infinite; pass a sigma, and a k "
+    "of at most the unknowns that have mass and are free to move"
+)
 
 
 def eigsh(
@@ -46,7 +52,7 @@ def eigsh(
     k : int
         How many. A repeated eigenvalue counts as often as it occurs.
     M : matrix or linear operator, optional
-        Hermitian and positive definite.
+        Hermitian and positive definite. A matrix may also have rows of zeros, as lumped masses do.
     sigma : float, optional
         Makes `which` refer to ``1 / (λ − sigma)``, so by default to the values nearest to it.
     which : {"LM", "SM", "LA", "SA", "BE"}
@@ -100,7 +106,10 @@ def eigsh(
 
     pencil = Pencil(system, mass, backend)
     wanted = Wanted.of(k, which, None if sigma is None else scale_by(float(sigma), pencil.power))
-    if preconditioner is not None and not (pencil.sign and wanted.is_end(pencil.sign)):
+    is_end = pencil.sign and wanted.is_end(pencil.sign)
+    if k > len(pencil.with_mass) or (pencil.infinite < np.inf and not (is_end or wanted.inverted)):
+        raise ValueError(_INFINITE)
+    if preconditioner is not None and not is_end:
         raise ValueError(
             "a preconditioner serves only the eigenvalues of a definite A that are nearest to "
             "zero; pass which='SM', or no preconditioner"
@@ -113,7 +122,10 @@ def eigsh(
     ):
         pairs, status, method = policy.solve(monitor)
         order = pairs.values.argsort(kind="stable")
-        values = scale_by(pairs.values[order], -pencil.power).astype(np.finfo(pencil.given).dtype)
+        values = scale_by(pairs.values[order], -pencil.power)
+        if status is Status.CONVERGED and (abs(values) > pencil.infinite).any():
+            raise ValueError(_INFINITE)
+        values = values.astype(np.finfo(pencil.given).dtype)
         rows = pencil.normalised(pencil.space.take(pairs.vectors, order))
         rows *= phases(rows)[:, None]
         residuals = pencil.relative_residuals(pairs)[order]

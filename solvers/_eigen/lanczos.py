@@ -14,7 +14,7 @@ from sparsekit.kernels.arrays import Array
 
 from .._monitor import Monitor
 from .._result import Status
-from .driver import Method, Pairs, Problem
+from .driver import Method, Pairs, Problem, resolution
 from .space import EPS
 from .wanted import Wanted
 
@@ -100,8 +100,9 @@ class Lanczos(Method):
             theta, S = np.linalg.eigh(H[:j, :j], "U")
             tails, unchecked = H[j : j + b, :j] @ S, 0.0
             residuals = np.linalg.norm(tails, axis=0)
-            goals = np.maximum(op.tolerances(theta, rtol / 2), op.noise * abs(theta).max())
             order, count, needed = _rank(op.of_theta, theta, residuals, known)
+            apart = resolution(theta[order[: self.wanted.k + b]], rtol)
+            goals = op.tolerances(theta, rtol / 2).clip(max=apart).clip(op.noise * abs(theta).max())
             worst = float((residuals / abs(theta))[needed].max(initial=0))
             if (is_done := (residuals <= goals)[needed].all()) or is_over:
                 best = order[:count]

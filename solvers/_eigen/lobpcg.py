@@ -14,7 +14,7 @@ from sparsekit.kernels.arrays import Array
 from .._monitor import Monitor
 from .._result import Status
 from .._systems.base import Action
-from .driver import AIM, Method, Pairs
+from .driver import AIM, Method, Pairs, resolution
 from .pencil import Pencil
 from .wanted import Wanted
 
@@ -72,7 +72,8 @@ class Lobpcg(Method):
             fresh = sign * space.gram(images, S[:start])
             pairs = pencil.judge(sign * fresh.diagonal().real, X, images, work)
             values, _, residuals, sizes, _ = pairs
-            misses = residuals / np.maximum(0.9 * rtol * abs(values), AIM * sizes)
+            goals = np.minimum(0.9 * rtol * abs(values), resolution(values, rtol))
+            misses = residuals / np.maximum(goals, AIM * sizes)
             worst = misses[:k].max()
             record, stalled = (worst, 0) if worst < record / 2 else (record, stalled + 1)
             passes = (residuals <= pencil.targets(pairs, rtol))[:k].all()

@@ -1,35 +1,42 @@
 """`A x = λ M x` on a device, scaled by powers of two so that nothing overflows."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from sparsekit.kernels.arrays import Array, HostMatrix
+from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
 from sparsekit.kernels.optional import BlockBackend
 
+from .._arguments import as_system
 from .._rows import Rows, adopted, double_of, sizes_of, to_host
 from .._scaling import scale_by
 from .._systems.base import Action, System
 from .._systems.sparse import sharing_indices
 from .driver import Pairs, Problem
-from .space import INDEFINITE_M, Space
+from .space import EPS, INDEFINITE_M, Space
 from .wanted import Wanted
+
+_MOST_EXCUSED: Final = 1e9
 
 
 class Pencil(Problem):
     """Its eigenvalues are `2**power` times the caller's."""
 
     def __init__(self, A: System, M: System | None, backend: BlockBackend) -> None:
-        self.system, self.mass = A, M
-        systems = [A, M] if M else [A]
-        given = np.result_type(*(s.dtype if s.dtype.kind in "fc" else float for s in systems), "f")
+        types = (s.dtype if s.dtype.kind in "fc" else float for s in (A, M or A))
+        given = np.result_type(*types, "f")
         if given.char not in "fdFD":
             raise TypeError(f"the matrices are {given}; convert them to double precision")
-        dtype = double_of(given)
+        self.with_mass, self.infinite = np.arange(A.n), np.inf
+        """The unknowns that have mass, and a size that only the others' eigenvalues exceed."""
+        if M and M.has_entries and M.diagonal is not None and not M.diagonal.all():
+            M = self._with_traces(A, M, backend)
+        self.system, self.mass = A, M
+        systems, dtype = [A, M] if M else [A], double_of(given)
         actions = [system.on(backend, dtype) for system in systems]
         self.A, self.given = actions[0], given
         space = Space(backend, A.n, dtype, actions[1] if M else None)
@@ -46,6 +53,17 @@ class Pencil(Problem):
         ratios = to_host(rows) / (to_host(_row_sizes(M, self._powers[1])) if M else 1)
         self.least = float(ratios[ratios > 0].min()) if (ratios > 0).any() else 1.0
         """The size of the slightest row, as an eigenvalue. A larger one could be a penalty's."""
+        self.contrast = float(ratios.max()) / self.least
+
+    def _with_traces(self, A: System, M: System, backend: BlockBackend) -> System:
+        """Make `M` an inner product, by masses that are far below the rounding of `A`'s rows."""
+        rows, masses = to_host(_row_sizes(A, 0)), to_host(M.row_sizes)
+        self.with_mass = np.flatnonzero(masses)
+        if not (most := float((rows[masses > 0] / masses[masses > 0]).max(initial=0))):
+            raise ValueError(INDEFINITE_M)
+        self.infinite = most / EPS**0.5
+        traces = scipy.sparse.diags_array(EPS**2 * rows / most * (masses == 0))
+        return as_system("M", M.entries() + csr_array(traces), backend)
 
     def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         space = self.space
@@ -65,7 +83,9 @@ class Pencil(Problem):
         lengths = space.norms(weighted) if space.M else 1
         residuals = space.misses(images, values, weighted) / lengths
         backend.scale_rows(self._weights, vectors, work)
-        sizes = space.norms(work) / lengths + self.least + abs(values).max()
+        sizes = space.norms(work) / lengths + self.least + abs(values)
+        # Mixing the vectors spreads the largest value's rounding, but that must leave some digits.
+        sizes += np.minimum(abs(values).max() - abs(values), _MOST_EXCUSED * sizes)
         return Pairs(values, vectors, residuals, sizes)
 
     def normalised(self, vectors: Array) -> NDArray[Any]:

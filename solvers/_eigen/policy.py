@@ -30,6 +30,8 @@ _WIDTH: Final = 2
 _SOLVE_WIDTH: Final = 4
 # LAPACK is quicker up to so many unknowns: than any iteration, and than one with inner solves.
 _SMALL, _SMALL_WITHOUT_ENTRIES = 100, 3000
+# Of the largest row to the slightest, up to which LAPACK resolves the small eigenvalues.
+_MOST_CONTRAST: Final = 1e8
 # A caller who names a device means it, so factors on the host must be this much quicker.
 _LEAVING_FACTOR: Final = 10
 
@@ -42,7 +44,8 @@ class Policy:
         self._survey, self._preconditioner = Survey(pencil.system, None), preconditioner
         self._outcome: Outcome | None = None
         most = _SMALL_WITHOUT_ENTRIES if wanted.inverted and not pencil.has_entries else _SMALL
-        self.is_dense = self._space.n <= most or not has_room(self._space.n, wanted.k, _SOLVE_WIDTH)
+        n = len(pencil.with_mass)
+        self.is_dense = n <= most or not has_room(n, wanted.k, _SOLVE_WIDTH)
 
     def solve(self, monitor: Monitor) -> Outcome:
         """The first outcome that is final, or else the last."""
@@ -62,10 +65,15 @@ class Policy:
         return outcome
 
     def _dense_methods(self) -> Iterator[Method]:
-        yield Dense(self._space, self._pencil.A.apply, self._wanted)
+        pencil = self._pencil
         # LAPACK's errors are in proportion to the largest eigenvalue, which may be a penalty's.
-        if self._pencil.has_entries and (inverse := self._inverse()):
-            yield Dense(self._space, inverse.apply, inverse.wanted, inverse)
+        # They could push a wanted value out of sight, while the others pass.
+        may_hide = pencil.contrast > _MOST_CONTRAST and self._wanted.k < self._space.n
+        for is_inverse in may_hide, not may_hide:
+            if not is_inverse:
+                yield Dense(self._space, pencil.A.apply, self._wanted)
+            elif pencil.has_entries and (inverse := self._inverse()):
+                yield Dense(self._space, inverse.apply, inverse.wanted, inverse, pencil.with_mass)
 
     def _methods(self) -> Iterator[Method]:
         pencil, wanted, sign = self._pencil, self._wanted, self._pencil.sign

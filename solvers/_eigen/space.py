@@ -14,7 +14,7 @@ from .._rows import is_on_host, namespace, uniform_beside
 from .._systems.base import Action
 
 EPS: Final = float(np.finfo(float).eps)
-INDEFINITE_M: Final = "M is not positive definite, as eigsh needs; remove the unknowns without mass"
+INDEFINITE_M: Final = "M is not positive definite; expected that it is, but for any rows of zeros"
 
 # Each pass magnifies what is left of a vector by up to 1 / √_LEAST. After so many, nothing was.
 _LEAST, _PASSES = 1e-14, 3

@@ -44,18 +44,23 @@ class Wanted(NamedTuple):
             return self.which in ("LM", highest) and sign * self.sigma <= 0
         return self.which == lowest
 
-    def intervals(self, values: NDArray[Any], margin: float) -> list[tuple[float, float]]:
-        """Where there is no other eigenvalue if `values` are the wanted ones.
+    def intervals(self, values: NDArray[Any], margins: NDArray[Any]) -> list[tuple[float, float]]:
+        """Where there is no other eigenvalue if `values` are the wanted ones, in their `order`.
 
-        They end a `margin` short of the last value, since that one may be repeated.
+        They end a margin short of the last value, since that one may be repeated.
         """
-        low, high, sigma = values.min(), values.max(), self.sigma
-        distances = abs(values - sigma)
-        if self.inverted and self.which == "LM":
-            return [(sigma - distances.max() + margin, sigma + distances.max() - margin)]
-        if self.inverted:
-            return [(min(low, sigma) + margin, max(high, sigma) - margin)]
+        if self.which == "BE":
+            ends = enumerate(self._replace(which=which) for which in ("LA", "SA")[: len(values)])
+            return [each for i, end in ends for each in end.intervals(values[i::2], margins[i::2])]
+        last, margin, sigma = values[-1], margins[-1], self.sigma
         if self.which == "LM":
-            reach = distances.min() + margin
-            return [(-np.inf, sigma - reach), (sigma + reach, np.inf)]
-        return [(-np.inf, high - margin) if self.which == "SA" else (low + margin, np.inf)]
+            reach = abs(last - sigma)
+            if self.inverted:
+                return [(sigma - reach + margin, sigma + reach - margin)]
+            return [(-np.inf, sigma - reach - margin), (sigma + reach + margin, np.inf)]
+        is_high = self.which == "LA"
+        if not self.inverted:
+            return [(last + margin, np.inf) if is_high else (-np.inf, last - margin)]
+        low, high = (sigma, last - margin) if is_high else (last + margin, sigma)
+        # With too few values on its own side of sigma, the range goes on through infinity.
+        return [(low, high)] if (last > sigma) == is_high else [(low, np.inf), (-np.inf, high)]

@@ -106,6 +106,57 @@ def test_a_graph_has_a_zero_for_each_component(options, lobpcg, request):
     assert result.residuals.max() <= 1e-8
 
 
+def test_a_huge_value_does_not_hide_the_copies_of_a_small_one(rng):
+    values = np.r_[np.linspace(0, 1.9, 290), [2.0] * 9, 1e7]
+    result = sk.eigsh(sp.diags_array(rng.permutation(values)), 12)
+    assert_allclose(result.values, values[-12:], rtol=1e-8)
+
+
+@pytest.mark.parametrize(("which", "sigma"), [("LA", 7.8), ("SA", -1), ("BE", 9)])
+def test_too_few_values_on_one_side_of_sigma(which, sigma):
+    A = laplacian(11, 10)
+    assert_pairs(
+        sk.eigsh(A, 4, None, sigma, which), picked(grid_values(11, 10), 4, which, sigma), A
+    )
+
+
+@pytest.mark.parametrize(("which", "lobpcg"), [("LA", False), ("SA", False), ("SA", True)])
+def test_a_spectrum_that_is_crowded_far_from_zero(which, lobpcg, request):
+    if lobpcg:
+        request.getfixturevalue("no_factors")
+    values, V = sk.eigsh(laplacian(13, 11) + 1e9 * sp.eye_array(143), 3, which=which)
+    assert_allclose(values - 1e9, picked(grid_values(13, 11), 3, which), atol=1e-5)
+    assert abs(laplacian(13, 11) @ V - V * (values - 1e9)).max() < 1e-4
+
+
+@pytest.mark.parametrize(("n", "every"), [(30, 2), (400, 2), (400, 80)])
+@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "SA"}])
+def test_unknowns_without_mass(n, every, options):
+    K, M = 1e11 * laplacian(n), sp.diags_array(1e-9 * (np.arange(n) % every == 1))
+    exact = 1 / scipy.linalg.eigvalsh(M.toarray(), K.toarray())[:-5:-1]
+    assert_pairs(sk.eigsh(K, 4, M, **options), exact, K, M)
+    for k, infinite in (4, {}), (n // every + 1, options):
+        with pytest.raises(ValueError, match="infinite"):
+            sk.eigsh(K, k, M, **infinite)
+
+
+def test_slight_masses_beside_large_ones():
+    K, M = laplacian(30), sp.diags_array(np.tile([1, 1e-20], 15))
+    exact = 1 / scipy.linalg.eigvalsh(M.toarray(), K.toarray())[:-5:-1]
+    assert_pairs(sk.eigsh(K, 4, M, sigma=0), exact, K, M)
+
+
+def test_a_penalty_does_not_push_the_values_of_its_part_out_of_sight(rng):
+    Q = np.linalg.qr(draw(rng, (12, 12)))[0]
+    part = Q * np.arange(1, 13) @ Q.T
+    part[5, 5] = 1e30
+    free = np.delete(np.delete(part, 5, 0), 5, 1)
+    A = sp.block_diag([part, sp.diags_array([20.0, 21, 22])])
+    assert_allclose(sk.eigsh(A, 2, sigma=0).values, np.linalg.eigvalsh(free)[:2])
+    largest = sk.eigsh(A, 5, check=False)
+    assert not largest or np.isclose(largest.values[0], np.linalg.eigvalsh(free)[-1])
+
+
 def test_sigma_may_be_an_eigenvalue():
     A = sp.diags_array(np.arange(300.0))
     assert_pairs(sk.eigsh(A, 5, sigma=100), np.arange(98, 103), A)
