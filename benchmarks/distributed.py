@@ -3,7 +3,6 @@
 `_launch` starts this module under torchrun, with the name of the function that is each rank's part.
 """
 
-import json
 import math
 import os
 import statistics
@@ -11,15 +10,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
 import scipy.sparse as sp
+from numpy.typing import NDArray
 
 import sparsekit as sk
 from benchmarks.harness import Table, close_to, duration, ratio, seconds
 from sparsekit import distributed
+from sparsekit.distributed import _startup
 
 _STEPS = 100
 _PLAIN_CG = {"method": "cg", "preconditioner": None}
@@ -37,28 +40,17 @@ def multigrid_steps(square: int = 400, cube: int = 48, ranks: int = 16) -> None:
 
 
 def whole_solves(ranks: int = 8, rounds: int = 3, unknowns: int = 4_000_000) -> None:
-    one, many = (
-        json.loads(_launch(size, time_solves, unknowns, rounds, stdout=subprocess.PIPE))
-        for size in (1, ranks)
-    )
-    table = Table(
-        "A whole default solve from each rank's SciPy rows, with one thread to a rank",
-        *("Poisson", "1 rank", "steps", f"{ranks} ranks", "steps", "speed-up"),
-    )
-    for name, (alone, steps) in one.items():
-        spread, more = many[name]
-        table.add(name, duration(alone), steps, duration(spread), more, ratio(alone / spread))
+    _launch(ranks, time_solves, unknowns, rounds)
 
 
-def _launch(ranks: int, part: Callable[..., None], *numbers: int, stdout: int | None = None) -> Any:
+def _launch(ranks: int, part: Callable[..., None], *numbers: int) -> None:
     launch = f"--nproc-per-node {ranks} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = f"{launch} --local-addr 127.0.0.1 -m benchmarks.distributed {part.__name__}"
-    return subprocess.run(
+    subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *command.split(), *map(str, numbers)],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
-        stdout=stdout,
         check=True,
-    ).stdout
+    )
 
 
 def poisson_rows(side: int, start: int, stop: int, axes: int = 3) -> Any:
@@ -106,23 +98,38 @@ def count_steps(square: int, cube: int) -> None:
 
 
 def time_solves(unknowns: int, rounds: int) -> None:
-    """Rank 0 prints each problem's median seconds and its steps, as JSON."""
-    ranks, figures = distributed.init(), {}
-    for axes in 2, 3:
-        small, side = (math.ceil(n ** (1 / axes)) for n in (unknowns / 20, unknowns))
-        _solve(*_own_system(small, axes, ranks.size), preconditioner="amg")  # Loads the kernels.
-        (rows, b), turns = _own_system(side, axes, ranks.size), []
-        for _ in range(rounds):
-            ranks.total(0)
+    """One rank, all ranks, and all ranks by gloo alone, in turn. While one runs, the rest sleep."""
+    ranks = distributed.init()
+    alone = mock.patch.object(_startup, "_joined", [distributed.Ranks(ranks.backend, 1, None)])
+    by_gloo = mock.patch.object(ranks, "_window", None)
+
+    def turn(setting: AbstractContextManager[Any], rows: Any, b: Any) -> NDArray[Any]:
+        ranks.total(0)
+        with setting:
             start = time.perf_counter()
-            result = _solve(rows, b)
-            turns.append(ranks.all_gather(time.perf_counter() - start).max())
-        residual = b - distributed.DistributedMatrix(rows) @ result.x
-        if not ranks.total(residual @ residual) <= 1e-16 * ranks.total(b @ b):
-            raise AssertionError("a solve has missed its tolerance")
-        figures[_name(side, axes)] = statistics.median(turns), result.iterations
-    if not ranks.rank:
-        print(json.dumps(figures))
+            result = None if rows is None else _solve(rows, b)
+            figures = time.perf_counter() - start, 0 if result is None else result.iterations
+            if result is not None:
+                residual = b - distributed.DistributedMatrix(rows) @ result.x
+                total = distributed.init().total
+                if not total(residual @ residual) <= 1e-16 * total(b @ b):
+                    raise AssertionError("a solve has missed its tolerance")
+        return np.asarray(ranks.all_gather(figures).max(0))
+
+    title = "A whole default solve from each rank's SciPy rows, with one thread to a rank"
+    columns = "1 rank", "steps", f"{ranks.size} ranks", "steps", "speed-up", "by gloo", "slower by"
+    table = None if ranks.rank else Table(title, "Poisson", *columns)
+    for axes in 2, 3:
+        side = math.ceil(unknowns ** (1 / axes))
+        whole = (None, None) if ranks.rank else _own_system(side, axes, 1)
+        own = _own_system(side, axes, ranks.size)
+        contenders = (alone, *whole), (nullcontext(), *own), (by_gloo, *own)
+        turn(*contenders[1])  # Loads the kernels.
+        turns = [[turn(*contender) for contender in contenders] for _ in range(rounds)]
+        (one, steps), (many, more), (slow, _) = np.median(turns, 0)
+        if table:
+            cells = duration(one), int(steps), duration(many), int(more), ratio(one / many)
+            table.add(_name(side, axes), *cells, duration(slow), ratio(slow / many))
 
 
 def time_a_step(side: int, rounds: int) -> None:

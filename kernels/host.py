@@ -14,7 +14,9 @@ from .cpu.csr import scatter
 from .cpu.csr.kernels import absolute_spmv
 from .cpu.csr.launch import Csr, matvec, scatter_product
 from .cpu.factors import kernels as factors
+from .cpu.halo import launch as halo
 from .cpu.matrix import CpuMatrix, scale_into
+from .cpu.multigrid.launch import CpuAggregator
 from .cpu.streaming import kernels as streaming
 from .cpu.survey import launch as survey
 from .indexing import index_dtype
@@ -23,10 +25,12 @@ from .runtime.operands import KERNEL_DTYPES, for_kernels
 from .runtime.pool import task_count
 
 __all__ = [
+    "CpuAggregator",
     "add_csc_product",
     "add_csr_product",
     "canonical",
     "factors",
+    "halo",
     "magnitudes",
     "matvec",
     "multiply",

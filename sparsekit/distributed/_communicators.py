@@ -79,13 +79,15 @@ class _DeviceDirect(Communicator):
         def requests() -> Iterator[Any]:
             yield dist.all_to_all_single(
                 incoming, outgoing, come, go, ranks.device_group, async_op=True
-            )
+            ).wait
 
         return ranks.post(requests(), incoming)
 
     def _all_reduce_flat(self, parts: Sequence[Array]) -> Array:
         joined = torch.cat([as_tensor(part).reshape(-1) for part in parts])
         self.ranks.bytes_sent += joined.nbytes
-        with self.ranks.transport_errors():
-            dist.all_reduce(joined, group=self.ranks.device_group)
-        return joined
+
+        def requests() -> Iterator[Any]:
+            yield dist.all_reduce(joined, group=self.ranks.device_group, async_op=True).wait
+
+        return self.ranks.post(requests(), joined)()

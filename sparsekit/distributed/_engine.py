@@ -13,7 +13,7 @@ from sparsekit.kernels.arrays import Vectors
 from sparsekit.kernels.interface import Backend
 from sparsekit.solvers._auto.engine import Engine
 from sparsekit.solvers._auto.policy import Stage, Strategy
-from sparsekit.solvers._driver.run import within
+from sparsekit.solvers._driver.run import Setup, within
 from sparsekit.solvers._methods import GMRES, BiCGSTAB
 from sparsekit.solvers._methods.diagonal import Diagonal
 from sparsekit.solvers._scaling import scale_by
@@ -38,6 +38,7 @@ class DistributedEngine(Engine):
     def for_values(self, system: Any, same_pattern: bool, keep_preconditioner: bool) -> Any:
         """`same_pattern` is about this rank's block, and need not hold on the others."""
         other = super().for_values(system, False, keep_preconditioner)
+        other._is_stale = system.anywhere(other._is_stale)  # A rank with no rows has built none.
         if keep_preconditioner or system.dtype != self.system.dtype:
             return other
         same_everywhere = not system.anywhere(not same_pattern)
@@ -56,6 +57,17 @@ class DistributedEngine(Engine):
             yield Stage(GMRES, None, reason, within(_LAST_HORIZON))
             yield Stage(BiCGSTAB, None, "it does not restart", within(_LAST_HORIZON))
 
+    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
+        """If any rank cannot set the stage up, all leave it."""
+        if (stage, dtype) not in self._setups:
+            try:
+                with self.system.ranks.together(self.system.where):
+                    super()._setup(stage, backend, dtype)
+            except Exception:
+                self._setups.pop((stage, dtype), None)
+                raise
+        return self._setups[stage, dtype]
+
     def _vectors_on(self, backend: Backend) -> Backend:
         return self.system.distributed_backend(backend)
 
@@ -67,22 +79,20 @@ class DistributedEngine(Engine):
             return None
         system, vectors = self.system, self.system.distributed_backend(backend)
         power = system.on(backend, dtype).power
-        hierarchy = self._hierarchy(stage)
-        with system.ranks.together(system.where):
-            if hierarchy is not None:
-                cycle = hierarchy._on(backend, dtype).for_columns
-                return lambda k: _BlockAction(vectors, cycle(k), lambda: 0)
-            if isinstance(self.given, System):
-                action = self.given.on(backend, dtype)
-                # It learns its scale from its first product.
-                return lambda _: _BlockAction(vectors, action, lambda: -action.power - power)
-            for_columns, own_power = self._on_block(stage, backend, dtype)
-            if stage.preconditioner != "jacobi":
-                return lambda k: _BlockAction(vectors, for_columns(k), lambda: own_power - power)
-            # As a Diagonal, it is folded into the methods' steps.
-            entries = backend.fetch(for_columns(1).diagonal)[0].copy()
-            diagonal = Diagonal(vectors, scale_by(entries, own_power - power), dtype)
-            return lambda _: diagonal
+        if (hierarchy := self._hierarchy(stage)) is not None:
+            cycle = hierarchy._on(backend, dtype).for_columns
+            return lambda k: _BlockAction(vectors, cycle(k), lambda: 0)
+        if isinstance(self.given, System):
+            action = self.given.on(backend, dtype)
+            # It learns its scale from its first product.
+            return lambda _: _BlockAction(vectors, action, lambda: -action.power - power)
+        for_columns, own_power = self._on_block(stage, backend, dtype)
+        if stage.preconditioner != "jacobi":
+            return lambda k: _BlockAction(vectors, for_columns(k), lambda: own_power - power)
+        # As a Diagonal, it is folded into the methods' steps.
+        entries = backend.fetch(for_columns(1).diagonal)[0].copy()
+        diagonal = Diagonal(vectors, scale_by(entries, own_power - power), dtype)
+        return lambda _: diagonal
 
     def _hierarchy(self, stage: Stage) -> Preconditioner | None:
         """The stage's preconditioner, if it spans the ranks. A single rank's block is the whole."""

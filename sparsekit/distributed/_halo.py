@@ -3,7 +3,6 @@
 The diagonal `block` has the entries in this rank's own columns. The `halo` is the elements of other
 ranks that the rest refer to, and the `off_diagonal` block has those entries: a column for each
 element of the halo, and a row for each row of the `boundary`, which lists the rows that have any.
-`boundary_rows` has those rows whole and in their own order, with the halo's columns last.
 """
 
 from collections.abc import Callable
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit.kernels import host
+from sparsekit.kernels.algebra import HostCsr
 from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array
 from sparsekit.kernels.interface import Packed, Scalars
 
-from ..files._assemble import index_dtype
 from ._communicators import Communicator
 from ._ranks import Counts, Ranks
 
@@ -27,30 +27,18 @@ class Split:
 
     block: HostMatrix
     off_diagonal: HostMatrix
-    boundary_rows: HostMatrix
     boundary: NDArray[Any]
     halo: NDArray[Any]
 
 
-def split(matrix: HostMatrix, rows: range) -> Split:
-    """Split the `rows` of a square matrix, which come as CSR of its full width."""
-    is_own = (matrix.indices >= rows.start) & (matrix.indices < rows.stop)
-    foreign = np.flatnonzero(~is_own)
-    foreign_before = np.searchsorted(foreign, matrix.indptr)
-    boundary = np.flatnonzero(np.diff(foreign_before))
-    halo, halo_columns = np.unique(matrix.indices[foreign], return_inverse=True)
-    own_columns = matrix.indices[is_own]
-    if own_columns.size:
-        own_columns -= rows.start
-    pointers = matrix.indptr - foreign_before
-    block = _csr(matrix.data[is_own], own_columns, pointers, len(rows))
-    pointers = np.append(foreign_before[boundary], len(foreign))
-    off_diagonal = _csr(matrix.data[foreign], halo_columns, pointers, len(halo))
-    whole = matrix[boundary]
-    columns = whole.indices.astype(np.int64) - rows.start
-    columns[(columns < 0) | (columns >= len(rows))] = len(rows) + halo_columns
-    boundary_rows = _csr(whole.data, columns, whole.indptr, len(rows) + len(halo))
-    return Split(block, off_diagonal, boundary_rows, boundary, halo)
+def split(A: HostCsr, own: range) -> Split:
+    """Split some rows, whose `own` columns are this rank's."""
+    block, rest = host.halo.cut(A, own)
+    boundary = np.flatnonzero(rest.indptr[1:] != rest.indptr[:-1])
+    halo, places = host.halo.unique(rest.indices)
+    pointers = np.append(rest.indptr[boundary], rest.indptr[-1])
+    off_diagonal = csr_array((rest.data, places, pointers), (len(boundary), len(halo)))
+    return Split(csr_array(block[:3], block.shape), off_diagonal, boundary, halo)
 
 
 @dataclass(frozen=True)
@@ -81,13 +69,20 @@ def gather_entries(
     shape: tuple[int, int],
 ) -> HostMatrix:
     """A small matrix on every rank, from the entries that each has."""
-    counts = ranks.all_gather(len(data))
-    is_given, padding = np.arange(counts.max()) < counts[:, None], (0, counts.max() - len(data))
-    data, rows, columns = (
-        ranks.all_gather(np.pad(part, padding))[is_given]
-        for part in (data, rows.astype(np.int64), columns.astype(np.int64))
-    )
-    return csr_array((data, (rows, columns)), shape)
+    counts, mine = ranks.all_gather(len(data)), records(data, *np.array([rows, columns], np.int64))
+    padded = np.concatenate([mine, np.zeros(counts.max() - len(mine), mine.dtype)])
+    data, *places = fields(ranks.all_gather(padded)[np.arange(len(padded)) < counts[:, None]])
+    return csr_array((data, tuple(places)), shape)
+
+
+def records(*arrays: NDArray[Any]) -> NDArray[Any]:
+    """Arrays of one length as one, so that they take one message."""
+    return np.asarray(np.rec.fromarrays(arrays))
+
+
+def fields(joined: NDArray[Any]) -> list[NDArray[Any]]:
+    """The reverse of `records`."""
+    return [joined[name].copy() for name in joined.dtype.names or ()]
 
 
 class HaloProduct:
@@ -101,12 +96,8 @@ class HaloProduct:
         block: Packed,
         off_diagonal: Packed | None,
     ) -> None:
-        self._communicator, self._plan, self._block, self._off_diagonal = (
-            communicator,
-            plan,
-            block,
-            off_diagonal,
-        )
+        self._communicator, self._plan = communicator, plan
+        self._block, self._off_diagonal = block, off_diagonal
         self._sent, self._boundary = map(communicator.backend.positions, (plan.sent, boundary))
 
     def multiply(self, dense: Array) -> Array:
@@ -140,9 +131,3 @@ class HaloProduct:
         """A single vector has one axis, along which NumPy gathers several times as fast."""
         columns = self._communicator.backend.columns(vectors)
         return columns[:, 0] if columns.shape[1] == 1 else columns
-
-
-def _csr(data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any], width: int) -> HostMatrix:
-    dtype = index_dtype(len(indptr), width, len(data))
-    pattern = (array.astype(dtype, copy=False) for array in (indices, indptr))
-    return csr_array((data, *pattern), (len(indptr) - 1, width))

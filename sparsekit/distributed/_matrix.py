@@ -17,7 +17,6 @@ from .._core.convert import from_scipy
 from .._core.dense import as_array, like, refuse_gradients
 from .._core.extras import is_tensor
 from .._core.multiply import native_array
-from ._halo import plan_halo_exchange, split
 from ._startup import init
 from ._system import DistributedSystem
 
@@ -64,17 +63,12 @@ class DistributedMatrix:
                 f"the ranks hold {cuts[-1]:,} rows in all, of {n:,} columns; expected a square "
                 "matrix. Give each rank only its own rows, with the columns of the whole"
             )
-        own = range(*cuts[ranks.rank : ranks.rank + 2])
         with ranks.together():
-            _check_finite(matrix, own.start)
-            parts = split(matrix, own)
-        with ranks.abort_on_error():
-            self._system = DistributedSystem(
-                ranks, n, own, parts, plan_halo_exchange(ranks, parts.halo, cuts)
-            )
+            _check_finite(matrix, cuts[ranks.rank])
+            system = self._system = DistributedSystem(ranks, matrix, cuts)
         self.shape, self.dtype, self.nnz = (n, n), matrix.dtype, int(entries.sum())
-        self.rows, self.halo = slice(own.start, own.stop), len(parts.halo)
-        self._serial = f"number {next(ranks.serials)}"
+        self.rows, self.halo = slice(system.rows.start, system.rows.stop), len(system.split.halo)
+        system.serial = f"number {next(ranks.serials)}"
 
     def diagonal_block(self) -> Any:
         """Return a copy of this rank's rows in its own columns, to build a preconditioner from."""
@@ -93,7 +87,7 @@ class DistributedMatrix:
             if dtype not in KERNEL_DTYPES or (stays and backend.working_dtype(dtype) != dtype):
                 raise TypeError(f"A and x together are {dtype}; convert them to a narrower type")
             agree(the_type_of_x=dtype, the_shape_of_a_row_of_x=tuple(dense.shape[1:]))
-            agree(whether_x_is_on_the_device=stays, the_matrix=self._serial)
+            agree(whether_x_is_on_the_device=stays, the_matrix=system.serial)
         with ranks.abort_on_error():
             if not stays:
                 return like(x, system.multiply(np.ascontiguousarray(dense, dtype)))

@@ -1,12 +1,14 @@
 """What the ranks say to each other through host memory, and how they fail together."""
 
+import builtins
 import itertools
 import json
 import traceback
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, Final, TypeAlias, TypeVar
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -16,18 +18,24 @@ from numpy.typing import ArrayLike, NDArray
 from sparsekit.kernels.optional import RankBackend
 
 from ..files._errors import FileFormatError, error_text
-from ._shared_memory import CAPACITY, SharedWindow, open_window
+from ._shared_memory import CAPACITY, Runs, SharedWindow, open_window
 
 Received = TypeVar("Received")
 
 Counts: TypeAlias = Mapping[int, int]
 """How many rows go to each of some ranks, or come from it, in the order of the ranks."""
 
-# The types in which one rank's error is raised on the others, the most specific first.
-_ERROR_TYPES: Final = (
-    *(FileFormatError, ValueError, TypeError, MemoryError, ImportError),
-    *(FileNotFoundError, FileExistsError, PermissionError, OSError, RuntimeError, Exception),
-)
+# Every small message has one size, so that ranks which disagree can still receive each other's.
+_HEADER, _ROOM = 16, 1008
+_NOTHING: Final = np.empty((1, 0), np.uint8)
+
+# One rank's error is raised on all as the nearest of these types, which a message alone can make.
+_ERROR_TYPES: Final[dict[str, type[Exception]]] = {
+    kind.__name__: kind
+    for kind in (FileFormatError, *vars(builtins).values())
+    if isinstance(kind, type) and issubclass(kind, Exception)
+    if not issubclass(kind, UnicodeError | ExceptionGroup)
+}
 
 
 class RankError(RuntimeError):
@@ -53,7 +61,7 @@ class Ranks:
     timeout : float
         The seconds that it waits for another.
     bytes_sent : int
-        What it has sent so far, not counting the transport's headers.
+        What it has sent so far, not counting headers and padding.
 
     Examples
     --------
@@ -72,7 +80,7 @@ class Ranks:
         self.serials = itertools.count(1)
         """Numbers for what the ranks make together, by which they check that they mean the same."""
         self._group = group
-        self._requests: dict[object, list[Any]] = {}
+        self._requests: dict[object, list[Callable[[], object]]] = {}
         self._window: SharedWindow | None = None
         self._is_watchful = False
         if self.size > 1:
@@ -87,104 +95,78 @@ class Ranks:
 
     def all_gather(self, part: ArrayLike) -> NDArray[Any]:
         """Return every rank's `part`, small and of one shape and type, along a new first axis."""
-        part = np.asarray(part)
-        if self._window is None or not 0 < part.nbytes <= CAPACITY:
-            # One round of messages, where gloo's ring takes two for each rank.
-            return self.all_to_all(np.repeat(part[None], self.size, axis=0))
-        self._check_on_the_others()
-        self.bytes_sent += part.nbytes
-        with self.transport_errors():
-            return self._window.all_gather(part)
+        # One round of messages, where gloo's ring takes two for each rank.
+        return self.all_to_all(np.asarray(part)[None].repeat(self.size, 0))
 
     def all_to_all(self, outgoing: NDArray[Any]) -> NDArray[Any]:
         """Send `outgoing[i]` to rank i, and return what came, in the same arrangement."""
         if self.size == 1:
             return outgoing
-        incoming = np.empty_like(outgoing)
-        self._check_on_the_others()
-        self.bytes_sent += outgoing.nbytes // self.size * (self.size - 1)
-        with self.transport_errors():
-            self._group.alltoall_base(_bytes(incoming), _bytes(outgoing), [], []).wait()
-        return incoming
+        rows, report = _bytes(outgoing).reshape(self.size, -1), _of(outgoing.dtype, outgoing.shape)
+        self.bytes_sent += rows[1:].size
+        if rows.shape[1] <= _ROOM:
+            rows = self._round(report, rows)
+        else:
+            self._round(report)
+            rows = self._transpose(rows)
+        return rows.reshape(-1).view(outgoing.dtype).reshape(outgoing.shape)
 
     def exchange(
         self, outgoing: NDArray[Any], sends: Counts, receives: Counts
     ) -> Callable[[], NDArray[Any]]:
-        """Start sending runs of rows to other ranks. The function returned waits for theirs."""
-        outgoing = np.ascontiguousarray(outgoing)
+        """Start sending runs of rows to other ranks. The function returned waits for theirs.
+
+        All ranks call it, even those with nothing to send or receive.
+        """
         incoming = np.empty((sum(receives.values()), *outgoing.shape[1:]), outgoing.dtype)
         self.bytes_sent += outgoing.nbytes
-        receiving = (self._group.recv(*run, 0) for run in _runs(incoming, receives))
-        sending = (self._group.send(*run, 0) for run in _runs(outgoing, sends))
-        return self.post(itertools.chain(receiving, sending), incoming)
+        start = self._window.exchange if self._window else self._exchange_by_gloo
+        return self.post(start(*_runs(outgoing, sends), *_runs(incoming, receives)), incoming)
 
-    def post(self, requests: Iterable[Any], incoming: Received) -> Callable[[], Received]:
+    def post(
+        self, requests: Iterable[Callable[[], object]], incoming: Received
+    ) -> Callable[[], Received]:
         """Start the lazy `requests`. The function returned waits for them, and gives `incoming`.
 
         A request holds its connections open. So only this object refers to it, and `close` can
         drop it whatever a traceback keeps.
         """
-        self._check_on_the_others()
+        if self._is_watchful:
+            self._round(_report(a_halo_exchange=""))
         pending = self._requests[key := object()] = []
-        with self.transport_errors():
-            pending.extend(requests)
 
         def wait() -> Received:
-            with self.transport_errors():
+            with self._transport_errors():
                 while pending:
-                    pending.pop(0).wait()
+                    pending.pop(0)()
             self._requests.pop(key, None)
             return incoming
 
+        with self._transport_errors():
+            pending.extend(requests)
+        if self._is_watchful:  # No request may be under way when a failure is reported.
+            wait()
         return wait
 
     @contextmanager
     def together(self, where: str = "") -> Iterator[Callable[..., None]]:
-        """Run a block that talks to nobody. If it raises on any rank, every rank raises that.
+        """Run a block. If it raises on any rank, every rank raises that, and they can go on.
 
-        The function yielded takes keywords whose values must be the same on all ranks.
+        The function yielded takes keywords whose values must be the same on all ranks. In the
+        block, each exchange of halos costs one more reduction, in which a failed rank can answer.
         """
-        settings: dict[str, str] = {}
-        failure, cause = None, None
+        settings: dict[str, Any] = {}
+        was_watchful, self._is_watchful = self._is_watchful, True
         try:
-            yield lambda **given: settings.update({key: str(given[key]) for key in given})
+            yield settings.update
         except Exception as error:
-            if self.size == 1:
+            if self.size == 1 or self._group is None or is_on_every_rank(error):
                 raise
-            kind = next(i for i, kind in enumerate(_ERROR_TYPES) if isinstance(error, kind))
-            failure, cause = (kind, f"rank {self.rank}{where}: {error_text(error)}"), error
-        report = json.dumps([failure, settings]).encode()
-        digests = self.all_gather([len(report), zlib.crc32(report)])
-        if (digests != digests[0]).any():
-            padded = np.frombuffer(report.ljust(digests[:, 0].max()), np.uint8)
-            shared = _first_error([json.loads(row.tobytes()) for row in self.all_gather(padded)])
-            raise on_every_rank(shared) from cause
-
-    @contextmanager
-    def in_step(self, where: str = "") -> Iterator[None]:
-        """As `together`, for a block that talks. Each of its messages costs one more reduction.
-
-        Before each, the ranks check on each other. One that has failed answers with its error.
-        """
-        self._is_watchful = True
-        try:
-            yield
-            self._check_on_the_others()
-        except Exception as error:
-            self._is_watchful = False
-            if is_on_every_rank(error) or isinstance(error, RankError):
-                raise
-            with self.together(where):
-                raise
+            kind = next(k.__name__ for k in type(error).__mro__ if k in _ERROR_TYPES.values())
+            self._round(_report((kind, f"rank {self.rank}{where}: {error_text(error)}")))
         finally:
-            self._is_watchful = False
-
-    def _check_on_the_others(self) -> None:
-        if self._is_watchful:
-            self._is_watchful = False
-            with self.together():
-                pass
-            self._is_watchful = True
+            self._is_watchful = was_watchful
+        self._round(_report(**settings))
 
     @contextmanager
     def abort_on_error(self) -> Iterator[None]:
@@ -196,8 +178,38 @@ class Ranks:
                 self._abort()
             raise
 
+    def _round(self, report: bytes, rows: NDArray[Any] = _NOTHING) -> NDArray[Any]:
+        """Send small `rows` of bytes under a digest of `report`. If any differs, all raise."""
+        if self.size == 1:
+            return rows
+        frames, end = np.zeros((self.size, _HEADER + _ROOM), np.uint8), _HEADER + rows.shape[1]
+        frames.view(np.int64)[:, :2], frames[:, _HEADER:end] = (len(report), crc32(report)), rows
+        headers = (frames := self._transpose(frames)).view(np.int64)[:, :2]
+        if (headers != headers[0]).any():
+            padded = np.frombuffer(report.ljust(headers[:, 0].max()), np.uint8)
+            reports = self._transpose(np.tile(padded, (self.size, 1)))
+            raise on_every_rank(_first_error([json.loads(row.tobytes()) for row in reports]))
+        return frames[:, _HEADER:end]
+
+    def _transpose(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """`all_to_all` for bytes, which the ranks are known to have equally many of."""
+        with self._transport_errors():
+            if self._window and rows.size <= CAPACITY:
+                return self._window.all_to_all(rows)
+            came = np.empty_like(rows)
+            self._group.alltoall_base(torch.from_numpy(came), torch.from_numpy(rows), [], []).wait()
+            return came
+
+    def _exchange_by_gloo(
+        self, outgoing: NDArray[Any], sends: Runs, incoming: NDArray[Any], receives: Runs
+    ) -> Iterator[Callable[[], object]]:
+        for rank, run in receives.items():
+            yield self._group.recv([torch.from_numpy(incoming[run])], rank, 0).wait
+        for rank, run in sends.items():
+            yield self._group.send([torch.from_numpy(outgoing[run])], rank, 0).wait
+
     @contextmanager
-    def transport_errors(self) -> Iterator[None]:
+    def _transport_errors(self) -> Iterator[None]:
         """Turn a failure of the transport into a `RankError`."""
         if self._group is None and self.size > 1:
             raise RankError("an earlier failure has cut this rank off; start the job again")
@@ -246,11 +258,19 @@ def is_on_every_rank(error: BaseException) -> bool:
     return "on_every_rank" in vars(error)
 
 
+def _report(failure: tuple[str, str] | None = None, **settings: Any) -> bytes:
+    return json.dumps([failure, {key: str(value) for key, value in settings.items()}]).encode()
+
+
+@lru_cache
+def _of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return _report(the_part=f"{dtype} of shape {shape[1:]}")
+
+
 def _first_error(reports: list[Any]) -> Exception:
     for failure, _ in reports:
         if failure:
-            error: Exception = _ERROR_TYPES[failure[0]](failure[1])
-            return error
+            return _ERROR_TYPES[failure[0]](failure[1])
     first = reports[0][1]
     rank, other = next((i, other) for i, (_, other) in enumerate(reports) if other != first)
     if first.keys() != other.keys():
@@ -262,13 +282,12 @@ def _first_error(reports: list[Any]) -> Exception:
     )
 
 
-def _bytes(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(array.reshape(-1).view(np.uint8))
+def _bytes(array: NDArray[Any]) -> NDArray[Any]:
+    return array.ravel().view(np.uint8)
 
 
-def _runs(rows: NDArray[Any], counts: Counts) -> Iterator[tuple[list[torch.Tensor], int]]:
-    start = 0
-    for rank, count in counts.items():
-        run = rows[start : (start := start + count)]
-        if run.size:
-            yield [_bytes(run)], rank
+def _runs(rows: NDArray[Any], counts: Counts) -> tuple[NDArray[Any], Runs]:
+    """The bytes of some rows, and which of them are for each rank that has any."""
+    start, width = 0, rows[:1].nbytes
+    runs = {rank: slice(start, start := start + width * count) for rank, count in counts.items()}
+    return _bytes(rows), {rank: run for rank, run in runs.items() if run.stop > run.start}

@@ -1,8 +1,8 @@
-"""Small messages between the ranks of one machine, through memory that they all map.
+"""Messages between the ranks of one machine, through memory that they all map.
 
-A reduction over gloo wakes several threads in every process, which took a fifth of a CG step on
-eight ranks. Here each rank writes its part and then the turn's number, and reads the others' once
-their numbers are up. Two pages alternate, since no rank can be more than a turn ahead.
+A message by gloo takes several system calls, and wakes threads in both processes. Here the ranks
+take turns: each writes its page and then the turn's number, and reads the others' pages once all
+their numbers are up. Two sets of pages alternate, since no rank can be more than a turn ahead.
 """
 
 import mmap
@@ -11,10 +11,10 @@ import platform
 import secrets
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +22,12 @@ from numpy.typing import NDArray
 if sys.platform != "win32":
     import fcntl
 
-CAPACITY: Final = 4032
-"""The most bytes in a rank's part."""
+Runs: TypeAlias = dict[int, slice]
+"""The bytes of an array that go to each of some ranks, or come from it."""
 
-_HEADER: Final = 64
+CAPACITY: Final = 1 << 19
+"""The bytes in a page. A longer exchange takes several turns."""
+
 _SPINNING_SECONDS: Final = 2e-3
 _FOLDER: Final = Path("/dev/shm")
 
@@ -38,17 +40,53 @@ class SharedWindow:
         self._file = path.open("r+b", buffering=0)
         self._map = mmap.mmap(self._file.fileno(), 0)
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-        slots = np.frombuffer(self._map, np.uint8).reshape(2, size, _HEADER + CAPACITY)
-        self._turns, self._parts = slots.view(np.int64)[:, :, 0], slots[:, :, _HEADER:]
+        everything = np.frombuffer(self._map, np.uint8)
+        self._pages = everything[: 2 * size * CAPACITY].reshape(2, size, CAPACITY)
+        numbers = everything[self._pages.size :].view(np.int64)
+        self._turns, self._tables = numbers[:size], numbers[size:].reshape(2, size, size + 1)
+        """A rank's table has where each other's bytes start, and then how many it sends in all."""
 
-    def all_gather(self, part: NDArray[Any]) -> NDArray[Any]:
-        """As `Ranks.all_gather`. Raises `RuntimeError` if a rank has gone, or is too late."""
+    def all_to_all(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """As `Ranks.all_to_all`, for bytes that fit in a page."""
+        self._publish(rows.ravel())
+        return self._await()[:, self._rank * rows.shape[1] :][:, : rows.shape[1]].copy()
+
+    def exchange(
+        self, outgoing: NDArray[Any], sends: Runs, incoming: NDArray[Any], receives: Runs
+    ) -> Iterator[Callable[[], object]]:
+        """The one request for `Ranks.post`."""
+        tables = self._tables[(self._turn + 1) % 2]
+        for rank, run in sends.items():
+            tables[self._rank, rank] = run.start
+        tables[self._rank, -1] = len(outgoing)
+        self._publish(outgoing[:CAPACITY])
+
+        def finish() -> None:
+            pages, starts = self._await(), tables[:, self._rank].tolist()
+            for offset in range(0, max(tables[:, -1].tolist()), CAPACITY):
+                if offset:
+                    self._publish(outgoing[offset : offset + CAPACITY])
+                    pages = self._await()
+                for rank, run in receives.items():
+                    rest = incoming[run][max(offset - starts[rank], 0) :]
+                    piece = pages[rank, max(starts[rank] - offset, 0) :][: len(rest)]
+                    rest[: len(piece)] = piece
+
+        yield finish
+
+    def close(self) -> None:
+        """Free this rank's lock, so that the others stop waiting for it."""
+        self._file.close()
+
+    def _publish(self, page: NDArray[Any]) -> None:
         self._turn += 1
-        turns, parts = self._turns[self._turn % 2], self._parts[self._turn % 2, :, : part.nbytes]
-        parts[self._rank] = np.frombuffer(part.tobytes(), np.uint8)
-        turns[self._rank] = self._turn
-        started = time.monotonic()
-        while turns.min() < self._turn:
+        self._pages[self._turn % 2, self._rank, : len(page)] = page
+        self._turns[self._rank] = self._turn
+
+    def _await(self) -> NDArray[Any]:
+        """This turn's pages. Raises `RuntimeError` if a rank has gone, or is too late."""
+        turns, started = self._turns, time.monotonic()
+        while min(turns.tolist()) < self._turn:
             if (waited := time.monotonic() - started) < _SPINNING_SECONDS:
                 os.sched_yield()
                 continue
@@ -57,11 +95,7 @@ class SharedWindow:
                 if (self._has_gone(rank) or waited > self._timeout) and turns[rank] < self._turn:
                     raise RuntimeError(f"rank {rank} has not answered")
             time.sleep(min(waited / 20, 0.02))
-        return parts.copy().view(part.dtype).reshape(len(parts), *part.shape)
-
-    def close(self) -> None:
-        """Free this rank's lock, so that the others stop waiting for it."""
-        self._file.close()
+        return np.asarray(self._pages[self._turn % 2])
 
     def _has_gone(self, rank: int) -> bool:
         try:
@@ -82,7 +116,9 @@ def open_window(
     try:
         if is_suited and not rank:
             with suppress(OSError):
-                _create(path, 2 * size * (_HEADER + CAPACITY))
+                path.touch(0o600, exist_ok=False)
+                # Written out, since a hole that could not be filled later would be a crash.
+                path.write_bytes(bytes(2 * size * CAPACITY + 8 * size * (2 * size + 3)))
         all_gather(0)
         if is_suited:
             with suppress(OSError, ValueError):  # Absent on another machine, or short of room.
@@ -95,8 +131,3 @@ def open_window(
     if window:
         window.close()
     return None
-
-
-def _create(path: Path, nbytes: int) -> None:
-    path.touch(0o600, exist_ok=False)
-    path.write_bytes(bytes(nbytes))  # A hole that could not be filled later would be a crash.

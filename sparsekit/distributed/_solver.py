@@ -60,7 +60,7 @@ class Solver(FixedSolver):
                     f"method is {method!r}, which does not run across ranks; use 'auto' or an "
                     "iterative method"
                 )
-            agree(the_matrix=A._serial, whether_the_preconditioner_spans=_spans(preconditioner))
+            agree(the_matrix=A._system.serial, a_hierarchy_over_the_ranks=_spans(preconditioner))
         self._serial, M = f"number {next(ranks.serials)}", _own_preconditioner(A, preconditioner)
         with ranks.together() as agree:
             super().__init__(A._system, preconditioner=M, device=ranks.device, **options)
@@ -104,7 +104,7 @@ class Solver(FixedSolver):
                     f"expected {earlier.rows.start} to {earlier.rows.stop} of {earlier.n}, as "
                     "before. Make a new Solver for other rows"
                 )
-            agree(the_solver=self._serial, the_matrix=A._serial, keep_preconditioner=keeps)
+            agree(the_solver=self._serial, the_matrix=system.serial, keep_preconditioner=keeps)
             if same_pattern := system.block.fingerprint() == earlier.block.fingerprint():
                 system.block.reuse_packing(earlier.block)
         M = self._given if keeps else _own_preconditioner(A, self._requested)
@@ -226,9 +226,11 @@ def _own_preconditioner(A: DistributedMatrix, given: Any) -> Any:
     return given if system.rows else (*names, np.empty((0, 0), A.dtype))[kind]
 
 
-def _spans(given: Any) -> bool:
-    """Whether it is a hierarchy over the ranks, its class, or a `partial` of that."""
-    return isinstance(given, Multigrid) or getattr(given, "func", given) is Multigrid
+def _spans(given: Any) -> str | bool:
+    """Which hierarchy over the ranks it is, or whether it is their class or a `partial` of that."""
+    if isinstance(given, Multigrid):
+        return given._serial
+    return getattr(given, "func", given) is Multigrid
 
 
 def _ignore(*_: Any) -> None:

@@ -1,26 +1,28 @@
 """A matrix spread over the ranks, as the solvers' outer loop and `"auto"` see it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, with_data
+from sparsekit.kernels import host
+from sparsekit.kernels.algebra import CsrArrays
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array, with_data
 from sparsekit.kernels.interface import Backend, Speeds
 from sparsekit.solvers._auto.survey import DiagonalFacts, Survey
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._scaling import largest, norm, scale_by
 from sparsekit.solvers._systems.base import System, stack
 from sparsekit.solvers._systems.sample import Profile, Sample
-from sparsekit.solvers._systems.sparse import SparseSystem
+from sparsekit.solvers._systems.sparse import SparseSystem, absolute_product
 
 from .._core.multiply import host_product
 from ._backend import DistributedBackend
 from ._communicators import communicator_for
-from ._halo import HaloPlan, HaloProduct, Split, gather_entries
+from ._halo import HaloProduct, gather_entries, plan_halo_exchange, split
 from ._ranks import Ranks
 
 # A halo exchange or a reduction, with the Python around it, between ranks that are close.
@@ -30,13 +32,26 @@ _MESSAGE_SECONDS: Final = 1e-4
 class DistributedSystem(System):
     """Its vectors are this rank's `rows` of them, and its norms and sums are those of the whole."""
 
-    def __init__(self, ranks: Ranks, n: int, rows: range, split: Split, plan: HaloPlan) -> None:
-        super().__init__("A", (n, n), split.block.dtype)
-        self.ranks, self.rows, self.split, self.plan = ranks, rows, split, plan
-        size = ranks.all_gather(
-            max(largest(split.block.data), largest(split.off_diagonal.data))
-        ).max()
-        self.block, self.largest_entry = _Block(split.block, size), size
+    serial = ""
+    """By which the ranks check that they mean the same matrix."""
+
+    def __init__(self, ranks: Ranks, matrix: HostMatrix, cuts: NDArray[Any]) -> None:
+        """From this rank's rows. Rank i has those from `cuts[i]` to `cuts[i + 1]`."""
+        super().__init__("A", (cuts[-1], cuts[-1]), matrix.dtype)
+        self.ranks, self.rows = ranks, range(*cuts[ranks.rank : ranks.rank + 2])
+        arrays = CsrArrays(matrix.data, matrix.indices, matrix.indptr, matrix.shape)
+        self.split = split(arrays, self.rows)
+        self.plan = plan_halo_exchange(ranks, self.split.halo, cuts)
+        # The rows that reach the halo, whole and in their own order, on the columns they have.
+        whole = matrix[self.split.boundary]
+        columns, places = host.halo.unique(whole.indices)
+        self._boundary_rows = csr_array(
+            (whole.data, places, whole.indptr), (whole.shape[0], len(columns))
+        )
+        self._before, after = np.searchsorted(columns, [self.rows.start, self.rows.stop])
+        self._near = columns[self._before : after] - cuts[ranks.rank]
+        self.largest_entry = ranks.all_gather(float(largest(matrix.data))).max()
+        self.block = _Block(self.split.block, self.largest_entry)
         self._backends: dict[Backend, DistributedBackend] = {}
 
     @property
@@ -84,18 +99,14 @@ class DistributedSystem(System):
 
     def multiply(self, dense: NDArray[Any]) -> NDArray[Any]:
         """The product on the host, for an operand of the result's type."""
-        return self._multiply(self.split.block, self.split.boundary_rows, dense)
+        return self._multiply(host_product, dense)
 
     def product(self, rows: NDArray[Any]) -> NDArray[Any]:
         rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
         return stack([self.multiply(row) for row in rows])
 
     def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
-        block, boundary_rows = (
-            with_data(matrix, np.abs(matrix.data))
-            for matrix in (self.split.block, self.split.boundary_rows)
-        )
-        yield self._multiply(block, boundary_rows, np.abs(x).astype(float))
+        yield self._multiply(absolute_product, np.abs(x).astype(float, copy=False))
 
     def _find_diagonal(self) -> Array | None:
         return self.block.diagonal
@@ -116,15 +127,14 @@ class DistributedSystem(System):
             )
         return DistributedAction(product, self.distributed_backend(backend), block.power)
 
-    def _multiply(
-        self, block: HostMatrix, boundary_rows: HostMatrix, dense: NDArray[Any]
-    ) -> NDArray[Any]:
+    def _multiply(self, product: Callable[..., NDArray[Any]], dense: NDArray[Any]) -> NDArray[Any]:
         """Each row is summed in SciPy's order, which near the rounding level decides a verdict."""
         plan = self.plan
         wait = self.ranks.exchange(dense[plan.sent], plan.sends, plan.receives)
-        out, halo = host_product(block, dense), wait()
-        if boundary_rows.nnz:
-            out[self.split.boundary] = host_product(boundary_rows, np.concatenate([dense, halo]))
+        out, halo = product(self.split.block, dense), wait()
+        if len(halo):
+            near = np.concatenate([halo[: self._before], dense[self._near], halo[self._before :]])
+            out[self.split.boundary] = product(self._boundary_rows, near)
         return out
 
 

@@ -4,14 +4,13 @@ A function is sent by name and called on every rank, so it must stand at the top
 """
 
 import importlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import warnings
-from multiprocessing.connection import Connection
+from unittest import mock
 
 from tests.helpers import ROOT
 
@@ -22,6 +21,14 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
 ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
 
+def forking():
+    """A context that forks from a process which has done the imports, since those take seconds."""
+    multiprocessing.set_forkserver_preload(["tests.distributed.preload"])
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 class Job:
     """`size` processes, which meet through a file in `folder` and so need no port or host name."""
 
@@ -29,10 +36,9 @@ class Job:
         self.size, self.processes, self._pipes = size, [], []
         for rank in range(size):
             ours, theirs = multiprocessing.Pipe()
-            settings = theirs.fileno(), rank, size, folder / "store", device, timeout, transport
-            command = [sys.executable, "-m", __name__, *map(str, settings)]
-            options = {"env": os.environ | ENVIRONMENT, "pass_fds": [theirs.fileno()]}
-            self.processes.append(subprocess.Popen(command, cwd=ROOT, **options))
+            settings = theirs, rank, size, folder / "store", device, timeout, transport
+            self.processes.append(forking().Process(target=_serve, args=settings))
+            self.processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
 
@@ -42,7 +48,7 @@ class Job:
     def __exit__(self, *_):
         for process, pipe in zip(self.processes, self._pipes, strict=True):
             process.kill()
-            process.wait()
+            process.join()
             pipe.close()
 
     def outcomes(self, function, *arguments, on=None, **named):
@@ -78,17 +84,16 @@ class Job:
             return EOFError()
 
 
-def _serve(descriptor, rank, size, store, device, timeout, transport):
+def _serve(pipe, rank, size, store, device, timeout, transport):
     import torch.distributed as dist
 
     from sparsekit import distributed
     from sparsekit.kernels import get_backend
 
-    pipe, patience = Connection(int(descriptor)), dist.default_pg_timeout
-    dist.init_process_group(transport, f"file://{store}", patience, int(size), int(rank))
+    dist.init_process_group(transport, f"file://{store}", world_size=size, rank=rank)
     get_backend(device)
     dist.barrier()  # The timeout that follows may be shorter than the ranks take to start.
-    distributed.init(device, timeout=float(timeout))
+    distributed.init(device, timeout=timeout)
     while True:
         module, name, arguments, named = pipe.recv()
         function = getattr(importlib.import_module(module), name)
@@ -98,7 +103,3 @@ def _serve(descriptor, rank, size, store, device, timeout, transport):
         except Exception as error:
             outcome = error
         pipe.send_bytes(pickle.dumps(outcome))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

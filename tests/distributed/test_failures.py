@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 
 import sparsekit as sk
@@ -71,14 +72,17 @@ def mix_up(what):
     solvers, own = list(map(distributed.Solver, matrices)), init().rank == 1
     if what == "solver":
         return solvers[own].solve(ONES)
+    if what in ("hierarchy", "cycle"):
+        M = list(map(distributed.Multigrid, matrices))[own]
+        return M @ ONES if what == "cycle" else distributed.Solver(matrices[0], preconditioner=M)
     if what == "block":
         return distributed.solve(matrices[0].diagonal_block() if own else matrices[0], ONES)
     return matrices[own] @ ONES if what == "product" else distributed.solve(matrices[own], ONES)
 
 
-@pytest.mark.parametrize("what", ["product", "solve", "solver", "block"])
+@pytest.mark.parametrize("what", ["product", "solve", "solver", "block", "hierarchy", "cycle"])
 def test_ranks_that_mean_different_matrices_are_told(three, what):
-    words = "rank 1: A is a CSRMatrix" if what == "block" else r"the \w+ is number \d+ on rank 0"
+    words = "rank 1: A is a CSRMatrix" if what == "block" else r"[\w ]+ is number \d+ on rank 0"
     assert re.match(words, str(three.error(mix_up, what)))
 
 
@@ -89,6 +93,35 @@ def make_different_calls():
 
 def test_ranks_that_make_different_calls_are_told(three):
     assert "ranks 0 and 1 are in different calls" in str(three.error(make_different_calls))
+
+
+def add_up_unlike_parts(second):
+    return init().total(second if init().rank == 1 else 0.5)
+
+
+@pytest.mark.parametrize("second", [0, np.zeros(2), np.zeros(999)])
+def test_parts_of_another_type_or_shape_are_refused(three, second):
+    error = three.error(add_up_unlike_parts, second)
+    assert "float64 of shape () on rank 0" in str(error)
+    assert three.run(add_up_unlike_parts, 1.0) == [2] * 3
+
+
+def fail_between_collective_calls():
+    with init().together():
+        A = spread(S)
+        ones = np.ones(30 // (init().rank != 2))
+        return distributed.solve(A, A @ ones)
+
+
+def test_a_block_of_the_callers_may_make_collective_calls(three):
+    error = three.error(fail_between_collective_calls)
+    assert (type(error), str(error)[:7]) == (ZeroDivisionError, "rank 2:")
+
+
+def test_a_set_up_that_all_ranks_refuse_leaves_them_in_step(three):
+    error = three.error(solve, (S + sp.eye_array(90, k=1)).tocsr(), np.ones(90), method="chebyshev")
+    assert "needs a Hermitian matrix" in str(error)
+    assert all(result.converged for result in three.run(solve, S, np.ones(90)))
 
 
 def solve_and_save(path, mishap):
@@ -150,10 +183,10 @@ def test_requests_that_were_pending_keep_no_rank_waiting(tmp_path):
 
 
 def test_a_silent_rank_is_given_up_after_the_timeout(tmp_path):
-    with Job(2, tmp_path, timeout=5) as job:
+    with Job(2, tmp_path, timeout=2) as job:
         (error,) = job.outcomes(solve, S, np.ones(90), on=[0])
     assert type(error) is distributed.RankError
-    assert "not answered within 5 s" in str(error)
+    assert "not answered within 2 s" in str(error)
 
 
 def test_init_refuses_other_settings_later():

@@ -14,7 +14,6 @@ from scipy.sparse.linalg import LinearOperator, splu
 import sparsekit as sk
 from sparsekit import distributed
 from sparsekit.distributed import _shared_memory, init
-from tests.distributed.jobs import Job
 from tests.distributed.on_ranks import agreed, solve, spread
 from tests.helpers import assert_product, draw, laplacian, neumann, with_row_lengths
 
@@ -57,36 +56,30 @@ def test_a_method_takes_the_steps_of_one_process(three, rng, method, preconditio
     assert abs(result.iterations - alone.iterations) <= 1 + 0.1 * alone.iterations
 
 
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    with Job(2, tmp_path_factory.mktemp("ranks")) as job:
-        yield job
-
-
 @pytest.mark.parametrize("method", [name for name in sk.solvers.METHODS if name != "direct"])
-def test_every_method_solves_the_rows_that_a_penalty_on_another_rank_hides(two, method):
+def test_every_method_solves_the_rows_that_a_penalty_on_another_rank_hides(three, method):
     held = 1e20 * (np.arange(N) < 12)
     S, b = (POISSON + sp.diags_array(held)).tocsr(), 3 * held + 1
-    _, x = agreed(two.run(solve, S, b, method=method), S, b)
+    _, x = agreed(three.run(solve, S, b, method=method), S, b)
     np.testing.assert_allclose(x, splu(S.tocsc()).solve(b), rtol=1e-5)
 
 
-def test_constraints_on_a_rank_of_their_own_are_scaled_by_the_other_ranks_rows(two):
+def test_constraints_on_a_rank_of_their_own_are_scaled_by_the_other_ranks_rows(three):
     C = sp.eye_array(N, format="csr")[::20]
     S, b = sp.block_array([[1e11 * POISSON, C.T], [C, None]], format="csr"), np.ones(N + 9)
-    result, x = agreed(two.run(solve, S, b, (0, N, N + 9)), S, b)
+    result, x = agreed(three.run(solve, S, b, (0, N, N, N + 9)), S, b)
     assert result.attempts[0].preconditioner == "equilibration"
     np.testing.assert_allclose(x, splu(S.tocsc()).solve(b), rtol=1e-5)
 
 
 def arithmetic_on_sums():
     backend = spread(POISSON)._system.distributed_backend(sk.kernels.get_backend("cpu"))
-    three = backend.sum(np.array([1.0 + init().rank]))
+    three = backend.sum(np.array([float(init().rank)]))
     return np.concatenate([three / 2, 6 / three, 1 - three, three - 1, 2**three, three / three])
 
 
-def test_sums_over_the_ranks_have_all_the_arithmetic_that_a_method_may_use(two):
-    np.testing.assert_array_equal(two.run(arithmetic_on_sums), [[1.5, 2, -2, 2, 8, 1]] * 2)
+def test_sums_over_the_ranks_have_all_the_arithmetic_that_a_method_may_use(three):
+    np.testing.assert_array_equal(three.run(arithmetic_on_sums), [[1.5, 2, -2, 2, 8, 1]] * 3)
 
 
 @pytest.mark.parametrize("cuts", [(0, 900, 900, 900), (0, 450, 450, 900), (0, 7, 500, 900)])
@@ -187,6 +180,28 @@ def test_sums_are_the_same_bits_by_gloo_and_by_shared_memory(three):
     for has_window, *sums in three.run(sum_both_ways):
         assert has_window == ((sys.platform, platform.machine()) == ("linux", "x86_64"))
         np.testing.assert_equal(sums, [wanted, wanted])
+
+
+def exchange_both_ways(counts):
+    """Rank i sends `counts[i, j]` rows to rank j, which say where they are from and for."""
+    ranks = init()
+    sends, receives = (dict(enumerate(side[ranks.rank].tolist())) for side in (counts, counts.T))
+    rows = np.concatenate([rows_between(ranks.rank, *to) for to in sends.items()])
+    with mock.patch.object(ranks, "_window", None):
+        by_gloo = ranks.exchange(rows, sends, receives)()
+    return by_gloo, ranks.exchange(rows, sends, receives)()
+
+
+def rows_between(source, target, count):
+    return np.arange(count)[:, None] + np.array([0, source, target]) / 4
+
+
+@pytest.mark.parametrize("pages", [0.001, 0.9, 2.3])
+def test_an_exchange_of_any_length_arrives_whole(three, pages):
+    counts = np.array([[0, 1, 0.3], [0, 0, 0], [0.7, 1, 0]]) * pages * _shared_memory.CAPACITY / 24
+    for target, received in enumerate(three.run(exchange_both_ways, counts := counts.astype(int))):
+        wanted = np.concatenate([rows_between(i, target, counts[i, target]) for i in range(3)])
+        np.testing.assert_equal(received, (wanted, wanted))
 
 
 def open_a_window_without_rank_1(folder, declines):
@@ -348,6 +363,21 @@ def test_an_update_can_keep_the_preconditioner(three, rng):
     result, _ = agreed(three.run(solve_after_an_update, S, b, factored, True), S, b)
     kept, _ = agreed(three.run(solve_with_the_earlier_factors, S, b), S, b)
     np.testing.assert_allclose(result.history, kept.history, rtol=1e-4)
+
+
+def solve_when_the_kept_preconditioner_fails(S, b):
+    cuts = 0, 90, 90, N
+    solver = distributed.Solver(A := spread(POISSON, cuts), method="cg", preconditioner="ic")
+    solver.solve(b[A.rows])
+    solver.update(spread(S, cuts), keep_preconditioner=True)
+    return solver.solve(b[A.rows])
+
+
+def test_a_rank_with_no_rows_starts_again_with_the_others(three, rng):
+    units = sp.diags_array(10 ** rng.uniform(-4, 4, N))
+    S, b = (units @ POISSON @ units).tocsr(), units @ draw(rng, N)
+    result, _ = agreed(three.run(solve_when_the_kept_preconditioner_fails, S, b), S, b)
+    assert (result.converged, len(result.attempts)) == (True, 2)
 
 
 def update_with_other_rows():

@@ -1,6 +1,5 @@
 """Joining a job: under each launcher, and with devices that the ranks do or do not share."""
 
-import multiprocessing
 import os
 import socket
 import time
@@ -14,7 +13,7 @@ from sparsekit import distributed
 from sparsekit._core.launchers import launched_task
 from sparsekit.distributed import _startup
 from sparsekit.kernels import get_backend
-from tests.distributed.jobs import ENVIRONMENT, PATIENCE
+from tests.distributed.jobs import ENVIRONMENT, PATIENCE, forking
 
 
 def srun(rank, size=2):
@@ -57,7 +56,7 @@ def test_tasks_that_cannot_meet_are_refused(monkeypatch, variables):
 @pytest.fixture(scope="module")
 def on_two():
     """Call a function in two processes, each time as a job that has yet to start."""
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, forking()) as pool:
 
         def run(function, launcher, *arguments):
             with socket.create_server(("127.0.0.1", 0)) as free:
@@ -115,7 +114,7 @@ def wait_in_a_group_of_the_callers(rank, stage):
         with pytest.raises(distributed.RankError, match="join within 2 s"):
             distributed.init(timeout=2)
     elif rank == 0:
-        with pytest.raises(distributed.RankError, match="within 2 s"), ranks.transport_errors():
+        with pytest.raises(distributed.RankError, match="within 2 s"), ranks._transport_errors():
             dist.barrier(ranks.device_group)
     dist.barrier()
     return time.monotonic() - started

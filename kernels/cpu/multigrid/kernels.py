@@ -37,7 +37,7 @@ def grade(
     work: Any, A: Any, diagonal: Any, roots: Any, threshold: float, grades: Any, lumped: Any
 ) -> None:
     task, tasks = fork(work)
-    (values, columns, starts), n = raw(A), len(roots)
+    (values, columns, starts), n = raw(A), len(diagonal)
     for row in range(first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)):
         size, root = abs(raw(diagonal)[row]), raw(roots)[row]
         inverse = -1 / raw(diagonal)[row] if size else 0.0

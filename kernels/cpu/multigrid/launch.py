@@ -3,6 +3,7 @@
 P. Vaněk, J. Mandel and M. Brezina, Computing 56 (1996), 179-196.
 """
 
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -21,12 +22,17 @@ _MOST_BANDS: Final = 16
 
 class CpuAggregator(Aggregator[NDArray[Any]]):
     def strength(
-        self, A: HostCsr, diagonal: NDArray[Any], threshold: float
+        self,
+        A: HostCsr,
+        diagonal: NDArray[Any],
+        threshold: float,
+        by_column: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
     ) -> Strength[NDArray[Any]]:
+        """If `A` is only the first rows, `by_column` extends a vector of theirs to all rows."""
         n, tasks = A.shape[0], task_count(len(A.data))
         roots, grades, lumped = np.empty(n), np.empty(len(A.data), np.int8), np.empty_like(diagonal)
         kernels.find_largest(tasks, A[:3], diagonal, roots)
-        kernels.grade(tasks, A[:3], diagonal, roots, threshold, grades, lumped)
+        kernels.grade(tasks, A[:3], diagonal, by_column(roots), threshold, grades, lumped)
         return Strength(grades, lumped)
 
     def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -5,19 +5,14 @@ three links apart (N. Bell, S. Dalton and L. Olson, SIAM J. Sci. Comput. 34 (201
 an aggregate may have members on several ranks. It belongs to the rank of its root.
 """
 
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.algebra import (
-    JOINING_ROUNDS,
-    MUTUAL,
-    WEAK,
-    Aggregator,
-    HostCsr,
-    Strength,
-)
+from sparsekit.kernels.algebra import JOINING_ROUNDS, MUTUAL, WEAK, HostCsr, Strength
+from sparsekit.kernels.host import CpuAggregator
 
 from .._ranks import Ranks
 from .numbering import Halo, Numbering, padded
@@ -26,34 +21,23 @@ from .numbering import Halo, Numbering, padded
 _SHUFFLE: Final = np.uint64(0x9E3779B97F4A7C15)
 
 
-class DistributedAggregator(Aggregator[NDArray[Any]]):
+class DistributedAggregator(CpuAggregator):
     """Aggregates are numbered cyclically, like columns. The roots returned are this rank's."""
 
-    def __init__(self, ranks: Ranks, local: Aggregator[Any]) -> None:
-        self._ranks, self._local = ranks, local
+    def __init__(self, ranks: Ranks, halo_of: Callable[[HostCsr], Halo]) -> None:
+        self._ranks, self._halo_of = ranks, halo_of
 
     def strength(
-        self, A: HostCsr, diagonal: NDArray[Any], threshold: float
+        self, A: HostCsr, diagonal: NDArray[Any], threshold: float, *_: Any
     ) -> Strength[NDArray[Any]]:
-        """A grade depends on the column's row too, so the halo's rows are graded along."""
-        n, stored = A.shape[0], len(A.data)
-        halo = Halo(Numbering(self._ranks, n), A)
-        tall, further = halo.overlapped(A, halo.columns)
-        # Each of those rows goes to the place of its column.
-        places, side = np.searchsorted(further.numbers, halo.numbers), further.width
-        lengths, more = np.zeros(side - n, int), np.zeros(side - n, diagonal.dtype)
-        lengths[places], more[places] = np.diff(tall.indptr[n:]), halo.fetch(diagonal)
-        indptr = np.concatenate([A.indptr, stored + lengths.cumsum()], dtype=tall.indptr.dtype)
-        grades, lumped = self._local.strength(
-            tall._replace(indptr=indptr, shape=(side, side)), np.append(diagonal, more), threshold
-        )
-        return Strength(grades[:stored], lumped[:n])
+        with (halo := self._halo_of(A)).localised(A) as local:
+            return super().strength(local, diagonal, threshold, halo.extended)
 
     def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        halo = Halo(Numbering(self._ranks, n := A.shape[0]), A)
+        halo, n = self._halo_of(A), A.shape[0]
         with halo.localised(A) as local:
             square = padded(local, halo.width)
-            owners, roots = self._local.aggregate(square, _within(local, grades, halo))
+            owners, roots = super().aggregate(square, _within(local, grades, halo))
             links = _Links(local, grades, halo, np.flatnonzero((owners := owners[:n]) < 0))
         if not self._ranks.total(len(links.rows)):
             return owners, roots
@@ -67,11 +51,6 @@ class DistributedAggregator(Aggregator[NDArray[Any]]):
             if not self._ranks.total(links.join(numbers, numbers)):
                 break
         return np.where(numbers < 0, -1, coarse.to_cyclic(numbers)), roots
-
-    def jacobi(
-        self, A: HostCsr, grades: NDArray[Any], diagonal: NDArray[Any], weight: float
-    ) -> HostCsr:
-        return self._local.jacobi(A, grades, diagonal, weight)
 
 
 class _Links:

@@ -8,18 +8,17 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels import get_backend
-from sparsekit.kernels.algebra import HostCsr, SparseAlgebra, algebra_of
+from sparsekit.kernels import get_backend, host
+from sparsekit.kernels.algebra import CsrArrays, HostCsr, SparseAlgebra, algebra_of
 from sparsekit.kernels.arrays import HostMatrix
-from sparsekit.kernels.host import canonical
 from sparsekit.kernels.interface import Packed
 
 from .._backend import DistributedBackend
 from .._communicators import communicator_for
-from .._halo import Split, gather_entries, plan_halo_exchange, split
+from .._halo import Split, gather_entries, split
 from .._ranks import Ranks
 from .aggregation import DistributedAggregator
-from .numbering import Halo, Numbering, padded, send_rows, top, with_entries
+from .numbering import Halos, Numbering, padded, send_rows, top
 from .packed import DistributedPacked
 
 _Number = TypeVar("_Number", int, float)
@@ -45,7 +44,8 @@ class DistributedAlgebra(SparseAlgebra[Any]):
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self._local = ranks, algebra_of(get_backend("cpu"))
-        self.aggregator = DistributedAggregator(ranks, self._local.aggregator)
+        self._halo = Halos(ranks).of
+        self.aggregator = DistributedAggregator(ranks, self._halo)
 
     def own_rows(self, n: int) -> range:
         first = Numbering(self.ranks, n).first
@@ -64,10 +64,10 @@ class DistributedAlgebra(SparseAlgebra[Any]):
 
     def join(self, parts: Split, dtype: np.dtype[Any]) -> HostCsr:
         """The reverse of `split`, with repeats summed in `dtype`."""
-        block, rest = (canonical(part, dtype) for part in (parts.block, parts.off_diagonal))
+        block, rest = (host.canonical(part, dtype) for part in (parts.block, parts.off_diagonal))
         indices = Numbering(self.ranks, block.shape[1]).to_cyclic(parts.halo)[rest.indices]
-        rows = np.repeat(parts.boundary, np.diff(rest.indptr))
-        return with_entries(self._local.put(block), rows, indices, rest.data)
+        added = CsrArrays(rest.data, indices, rest.indptr, rest.shape)
+        return host.halo.appended(self._local.put(block), parts.boundary, added)
 
     def get(self, A: HostCsr) -> HostMatrix:
         """The whole of a small matrix, on every rank."""
@@ -77,17 +77,12 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         return gather_entries(self.ranks, *entries, (rows.whole, columns.whole))
 
     def pack(self, A: HostCsr) -> Packed:
-        columns = Numbering(self.ranks, A.shape[1])
-        parts = split(columns.as_scipy(A), range(columns.count))
-        order = np.argsort(halo := columns.to_global(parts.halo))
-        plan = plan_halo_exchange(self.ranks, halo[order], columns.cuts)
-        blocks = parts.block, parts.off_diagonal[:, order]
-        return DistributedPacked(
-            self.ranks, get_backend("cpu"), A.data.dtype, plan, parts.boundary, *blocks
-        )
+        with (halo := self._halo(A)).localised(A) as local:
+            parts = split(local, range(A.shape[1]))
+        return DistributedPacked(self.ranks, get_backend("cpu"), A.data.dtype, halo.plan, parts)
 
     def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> HostCsr:
-        return self.put(canonical(packed.unpack(), dtype))
+        return self.put(host.canonical(packed.unpack(), dtype))
 
     def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
         """The product is found afresh, whatever the `pattern`."""
@@ -114,13 +109,12 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         halo, rows, height = self._halo(A), Numbering(self.ranks, A.shape[0]), A.shape[1]
         with halo.localised(A) as local:
             transposed = self._local.transpose(local)
-        plan, end = halo.plan, transposed.indptr[height]
-        numbers, indptr = rows.to_global(transposed.indices[end:]), transposed.indptr[height:] - end
-        data, numbers, lengths = send_rows(
-            self.ranks, (transposed.data[end:], numbers, indptr), plan.receives, plan.sends
+        plan, own = halo.plan, top(transposed, height)
+        data, indices, end = *transposed[:2], len(own.data)
+        theirs = CsrArrays(data[end:], indices[end:], transposed.indptr[height:] - end, own.shape)
+        return host.halo.appended(
+            own, plan.sent, send_rows(rows, theirs, plan.receives, plan.sends)
         )
-        own = top(transposed, height)
-        return with_entries(own, np.repeat(plan.sent, lengths), rows.to_cyclic(numbers), data)
 
     def diagonal(self, A: HostCsr) -> NDArray[Any]:
         return np.asarray(self._local.diagonal(A))
@@ -132,6 +126,3 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         with halo.localised(A) as local:
             scaled = self._local.scale(local, rows, halo.extended(columns), dtype)
         return A._replace(data=scaled.data)
-
-    def _halo(self, A: HostCsr) -> Halo:
-        return Halo(Numbering(self.ranks, A.shape[1]), A)

@@ -5,6 +5,8 @@ of the earlier. Its `CsrArrays` have the shape of its own rows and columns, and 
 is another rank's. So a matrix that is made from local numbers is valid as it stands.
 """
 
+import itertools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,11 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays, HostCsr
 from sparsekit.kernels.arrays import HostMatrix, csr_array
 
 from ...files._assemble import index_dtype
-from .._halo import HaloPlan, plan_halo_exchange
+from .._halo import HaloPlan, fields, plan_halo_exchange, records
 from .._ranks import Counts, Ranks
 
 
@@ -30,11 +33,15 @@ class Numbering:
         self.first, self.whole = int(self.cuts[ranks.rank]), int(self.cuts[-1])
 
     def to_global(self, indices: NDArray[Any]) -> NDArray[Any]:
-        return (indices.astype(np.int64) + self.first) % max(self.whole, 1)
+        return self._rotated(indices, self.whole - self.first)
 
     def to_cyclic(self, numbers: NDArray[Any]) -> NDArray[Any]:
-        indices = (numbers.astype(np.int64) - self.first) % max(self.whole, 1)
-        return indices.astype(index_dtype(self.whole))
+        return self._rotated(numbers, self.first)
+
+    def _rotated(self, numbers: NDArray[Any], first: int) -> NDArray[Any]:
+        """`(numbers - first) % whole`, without the divisions."""
+        rotated = np.subtract(numbers, first, dtype=index_dtype(self.whole))
+        return np.asarray(np.add(rotated, self.whole, out=rotated, where=rotated < 0))
 
     def as_scipy(self, A: HostCsr) -> HostMatrix:
         """A matrix with these columns, at its full width."""
@@ -50,7 +57,7 @@ class Halo:
     def __init__(self, columns: Numbering, A: HostCsr) -> None:
         self.columns, self.entries = columns, np.flatnonzero(A.indices >= columns.count)
         foreign = columns.to_global(A.indices[self.entries])
-        self.numbers, self._places = np.unique(foreign, return_inverse=True)
+        self.numbers, self._places = host.halo.unique(foreign)
         self.width = columns.count + len(self.numbers)
 
     @cached_property
@@ -81,56 +88,53 @@ class Halo:
         indices[at] = self.columns.to_cyclic(self.numbers)[indices[at] - count]
         return CsrArrays(A.data, indices, indptr, (A.shape[0], count))
 
-    def fetch(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The halo's elements of a vector."""
-        plan = self.plan
-        return self.columns.ranks.exchange(values[plan.sent], plan.sends, plan.receives)()
-
     def extended(self, values: NDArray[Any]) -> NDArray[Any]:
         """A vector with the halo's elements after its own."""
-        return np.concatenate([values, self.fetch(values)])
+        plan = self.plan
+        theirs = self.columns.ranks.exchange(values[plan.sent], plan.sends, plan.receives)()
+        return np.concatenate([values, theirs])
 
     def overlapped(self, B: HostCsr, columns: Numbering) -> tuple[HostCsr, "Halo"]:
         """`B` with the halo's rows of it below its own, `localised` by the halo that those have."""
         plan = self.plan
         wanted = columns.as_scipy(B)[plan.sent]
-        outgoing = wanted.data, columns.to_global(wanted.indices), wanted.indptr
-        data, numbers, lengths = send_rows(columns.ranks, outgoing, plan.sends, plan.receives)
+        wanted = CsrArrays(wanted.data, wanted.indices, wanted.indptr, B.shape)
+        data, indices, indptr, _ = send_rows(columns, wanted, plan.sends, plan.receives)
         dtype = index_dtype(columns.whole, len(B.data) + len(data))
         tall = CsrArrays(
             np.concatenate([B.data, data]),
-            np.concatenate([B.indices, columns.to_cyclic(numbers)], dtype=dtype),
-            np.concatenate([B.indptr, len(B.data) + lengths.cumsum()], dtype=dtype),
+            np.concatenate([B.indices, indices], dtype=dtype),
+            np.concatenate([B.indptr, len(B.data) + indptr[1:]], dtype=dtype),
             (self.width, columns.count),
         )
         further = Halo(columns, tall)
         return further._localise(tall), further
 
 
-def send_rows(
-    ranks: Ranks, arrays: tuple[NDArray[Any], ...], sends: Counts, receives: Counts
-) -> tuple[NDArray[Any], ...]:
-    """`Ranks.exchange` for the rows of a CSR matrix. Returns values, columns and row lengths."""
-    data, numbers, indptr = arrays
-    lengths = ranks.exchange(np.diff(indptr).astype(np.int64), sends, receives)()
-    counts = _entries(indptr, sends), _entries(np.append(0, lengths.cumsum()), receives)
-    return ranks.exchange(data, *counts)(), ranks.exchange(numbers, *counts)(), lengths
+class Halos:
+    """Finds a pattern's `Halo` once, with its plan, for as long as its indices live."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._serials = ranks, itertools.count(1)
+        self._known: dict[tuple[int, int], tuple[int, Halo]] = {}
+
+    def of(self, A: HostCsr) -> Halo:
+        serial, halo = self._known.get(key := (id(A.indices), A.shape[1]), (0, None))
+        # Two patterns may share an array on some ranks only.
+        if (self._ranks.all_gather(serial) != serial).any() or halo is None:
+            halo = Halo(Numbering(self._ranks, A.shape[1]), A)
+            self._known[key] = next(self._serials), halo
+            weakref.finalize(A.indices, self._known.pop, key, None)
+        return halo
 
 
-def with_entries(
-    A: HostCsr, rows: NDArray[Any], indices: NDArray[Any], data: NDArray[Any]
-) -> HostCsr:
-    """`A` with more entries, at places where it has none."""
-    order = np.argsort(rows, kind="stable")
-    dtype = np.promote_types(indices.dtype, index_dtype(len(A.data) + len(data)))
-    ends, indptr = A.indptr[rows[order] + 1], A.indptr.astype(dtype)
-    indptr[1:] += np.bincount(rows, minlength=A.shape[0]).cumsum(dtype=dtype)
-    return CsrArrays(
-        np.insert(A.data, ends, data[order]),
-        np.insert(A.indices.astype(dtype, copy=False), ends, indices[order]),
-        indptr,
-        A.shape,
-    )
+def send_rows(columns: Numbering, A: HostCsr, sends: Counts, receives: Counts) -> HostCsr:
+    """`Ranks.exchange` for the rows of a matrix."""
+    exchange = columns.ranks.exchange
+    indptr = np.append(0, exchange(np.diff(A.indptr).astype(np.int64), sends, receives)().cumsum())
+    counts = _entries(A.indptr, sends), _entries(indptr, receives)
+    data, numbers = fields(exchange(records(A.data, columns.to_global(A.indices)), *counts)())
+    return CsrArrays(data, columns.to_cyclic(numbers), indptr, (len(indptr) - 1, columns.count))
 
 
 def padded(A: HostCsr, height: int) -> HostCsr:

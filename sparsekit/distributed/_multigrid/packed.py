@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
+from sparsekit.kernels.arrays import Array, Vectors
 from sparsekit.kernels.interface import Backend, Packed, Scalars
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import as_csr
 
 from .._communicators import communicator_for
-from .._halo import HaloPlan, HaloProduct
+from .._halo import HaloPlan, HaloProduct, Split
 from .._ranks import Ranks
 
 
@@ -18,22 +18,16 @@ class DistributedPacked(Packed):
     """The blocks of a `Split`, on this rank's `backend`. Its `shape` is that of the first."""
 
     def __init__(
-        self,
-        ranks: Ranks,
-        backend: Backend,
-        dtype: np.dtype[Any],
-        plan: HaloPlan,
-        boundary: NDArray[Any],
-        block: HostMatrix,
-        off_diagonal: HostMatrix,
+        self, ranks: Ranks, backend: Backend, dtype: np.dtype[Any], plan: HaloPlan, parts: Split
     ) -> None:
-        self._backend, self._plan, self._boundary = backend, plan, boundary
-        self._block, self._off_diagonal = backend.pack(block, dtype, "auto"), off_diagonal
-        self.shape, self.dtype, self.layout = block.shape, dtype, self._block.layout
-        rest = backend.pack(off_diagonal, dtype, "auto") if off_diagonal.nnz else None
+        self._backend, self._plan = backend, plan
+        self._rest = parts.off_diagonal, parts.boundary, parts.halo
+        self._block = backend.pack(parts.block, dtype, "auto")
+        self.shape, self.dtype, self.layout = parts.block.shape, dtype, self._block.layout
+        rest = backend.pack(parts.off_diagonal, dtype, "auto") if len(parts.halo) else None
         self._nbytes = self._block.nbytes + (rest.nbytes if rest else 0)
         self._communicator = communicator_for(ranks, backend)
-        self._product = HaloProduct(self._communicator, plan, boundary, self._block, rest)
+        self._product = HaloProduct(self._communicator, plan, parts.boundary, self._block, rest)
 
     @property
     def nbytes(self) -> int:
@@ -43,8 +37,8 @@ class DistributedPacked(Packed):
         """The same on another of this rank's devices, which takes no message."""
         if backend is self._backend:
             return self
-        ranks, blocks = self._communicator.ranks, (as_csr(self._block), self._off_diagonal)
-        return DistributedPacked(ranks, backend, dtype, self._plan, self._boundary, *blocks)
+        parts = Split(as_csr(self._block), *self._rest)
+        return DistributedPacked(self._communicator.ranks, backend, dtype, self._plan, parts)
 
     def multiply(
         self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0

@@ -3,7 +3,6 @@
 from typing import Any, Final, NoReturn, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.interface import Backend, Packed
@@ -15,10 +14,11 @@ from sparsekit.solvers.preconditioners.multigrid._coarsening import Coarsening
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import Builder
 from sparsekit.solvers.preconditioners.multigrid._prolongation import membership
 
-from .._matrix import DistributedMatrix, check_matrix
+from ..._core.dense import as_array
+from .._matrix import DistributedMatrix, check_matrix, check_rows
 from .._startup import init
 from .._system import DistributedSystem
-from .algebra import DistributedAlgebra, Hosts
+from .algebra import Hosts
 from .numbering import Numbering
 from .packed import DistributedPacked
 
@@ -32,37 +32,33 @@ class _GatheringBuilder(Builder):
     backend: Hosts
 
     def _coarsen(self, *arguments: Any, **named: Any) -> Coarsening | None:
-        algebra: SparseAlgebra = self.backend.algebra
+        algebra: SparseAlgebra[Any] = self.backend.algebra
         step = super()._coarsen(*arguments, **named)
-        if (
-            step is None
-            or (G := _gathering(self.backend.algebra, np.asarray(step.diagonal))) is None
-        ):
+        if step is None:
+            return None
+        # It depends on numbers of rows alone, so that aggregates that are kept still fit.
+        before = Numbering(ranks := self.backend.algebra.ranks, len(step.diagonal))
+        groups = before.cuts * max(1, before.whole // _FEWEST_ROWS) // before.whole
+        cuts = before.cuts[np.searchsorted(groups, groups)]
+        if (cuts == before.cuts).all():
             return step
-        back, packed, (node, vectors) = algebra.transpose(G), algebra.pack(G), step.space
+        rows = np.arange(*cuts[ranks.rank : ranks.rank + 2])
+        G = membership(before.to_cyclic(rows), before.count, step.diagonal)
+        after, packed, (node, vectors) = Numbering(ranks, len(rows)), algebra.pack(G), step.space
+
+        def renumbered(A: CsrArrays[Any]) -> CsrArrays:
+            indices = after.to_cyclic(before.to_global(A.indices)).astype(A.indptr.dtype)
+            return A._replace(indices=indices, shape=(A.shape[0], after.count))
+
         if vectors is not None:
             vectors = cast(packed.multiply(vectors.T).T, vectors.dtype)
         return step._replace(
             R=algebra.multiply(G, step.R),
-            P=algebra.multiply(step.P, back),
-            A=algebra.multiply(G, algebra.multiply(step.A, back)),
+            P=renumbered(step.P),
+            A=renumbered(algebra.multiply(G, step.A)),
             diagonal=packed.multiply(step.diagonal),
             space=type(step.space)(node, vectors),
         )
-
-
-def _gathering(algebra: DistributedAlgebra, like: NDArray[Any]) -> CsrArrays | None:
-    """The identity, with its columns spread as `like` is and its rows gathered, if they need to be.
-
-    It depends on numbers of rows alone, so that aggregates that are kept still fit their levels.
-    """
-    ranks, before = algebra.ranks, Numbering(algebra.ranks, len(like))
-    groups = before.cuts * max(1, before.whole // _FEWEST_ROWS) // before.whole
-    cuts = before.cuts[np.searchsorted(groups, groups)]
-    if (cuts == before.cuts).all():
-        return None
-    rows = np.arange(*cuts[ranks.rank : ranks.rank + 2])
-    return membership(before.to_cyclic(rows), before.count, like)
 
 
 class Multigrid(multigrid.Multigrid):
@@ -105,15 +101,22 @@ class Multigrid(multigrid.Multigrid):
         ranks, arrays = init(), {"near_null_space": near_null_space, "coordinates": coordinates}
         with ranks.together() as agree:
             system = A if isinstance(A, DistributedSystem) else check_matrix(A)._system
-            agree(the_size_of_A=system.n, what_multigrid_is_given=sorted(options.items()))
+            agree(the_matrix=system.serial, what_multigrid_is_given=sorted(options.items()))
             for name, array in arrays.items():
                 agree(**{f"a_row_of_{name}": None if array is None else np.shape(array)[1:]})
-        with ranks.abort_on_error(), ranks.in_step(system.where):
+        with ranks.together(system.where):
             super().__init__(system, **arrays, **options)
-        self.shape = len(system.rows), len(system.rows)
+        self.shape, self._serial = (len(system.rows),) * 2, f"number {next(ranks.serials)}"
+
+    def __matmul__(self, x: Any) -> Any:
+        with (ranks := self._system.ranks).together() as agree:
+            check_rows("x", x := as_array("x", x), self.shape[0])
+            agree(M=self._serial, the_type_of_x=x.dtype, the_shape_of_a_row_of_x=x.shape[1:])
+        with ranks.abort_on_error():
+            return super().__matmul__(x)
 
     def _for(self, system: System) -> Self:
-        with self._system.ranks.in_step(self._system.where):
+        with self._system.ranks.together(self._system.where):
             return super()._for(system)
 
     def _operand(self) -> tuple[Backend, CsrArrays]:
