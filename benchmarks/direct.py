@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import sparsekit as sk
-from benchmarks import engineering, pardiso
+from benchmarks import engineering, mkl, pardiso
 from benchmarks.harness import Table, close_to, duration, means, race, ratio, seconds
 
 _LARGER = (engineering.navier_stokes2d, 190), (engineering.plate, 300)
@@ -27,7 +27,7 @@ print(time.perf_counter() - start)
 
 
 def run() -> None:
-    if pardiso.library():
+    if mkl.library():
         whole_calls()
         kept_solvers()
     else:
@@ -133,7 +133,7 @@ def _with_peak_bytes(call: Callable[[], Any]) -> tuple[Any, int]:
     def peak() -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
-    pardiso.library().MKL_Free_Buffers()
+    mkl.library().MKL_Free_Buffers()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     before = peak()

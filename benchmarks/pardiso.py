@@ -1,13 +1,12 @@
 """MKL's PARDISO through ctypes, as the peer of the direct solver. `pip install mkl` has it."""
 
 import ctypes
-import sys
-from functools import cache
-from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 import scipy.sparse as sp
+
+from benchmarks.mkl import library
 
 # PARDISO's number for each kind of matrix, real and complex.
 _TYPES: Final = {"definite": (2, 4), "symmetric": (-2, 6), "general": (11, 13)}
@@ -15,13 +14,6 @@ _ANALYSE_AND_FACTOR, _FACTOR, _SOLVE, _RELEASE = 12, 22, 33, -1
 # Places in `iparm`, counted from 0.
 _REFINEMENTS, _SCALING, _MATCHING, _ZERO_BASED = 7, 10, 12, 34
 _ANALYSIS_PEAK, _PERMANENT, _NUMERICAL = 14, 15, 16
-
-
-@cache
-def library() -> ctypes.CDLL | None:
-    """MKL, if it is installed."""
-    found = sorted(Path(sys.prefix, "lib").glob("libmkl_rt.so*"))
-    return ctypes.CDLL(str(found[0])) if found else None
 
 
 class Pardiso:
