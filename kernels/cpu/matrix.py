@@ -1,7 +1,7 @@
 """What the CPU layouts share: turning any operands into the two calls that their kernels take."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ..runtime.pool import task_count
 from ..runtime.simd import REGISTER_BYTES
 from .krylov.launch import SmallCG
 from .vector.kernels import sum_tasks
+
+AHEAD: Final = 512
+"""How far ahead, in elements, kernels prefetch what they stream: the hardware falls behind."""
 
 
 class CpuMatrix(Packed[np.ndarray, np.ndarray]):

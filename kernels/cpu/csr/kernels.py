@@ -10,10 +10,12 @@ from ...runtime.pool import parallel
 from ...runtime.ranges import first_row, inner
 from ...runtime.simd import blend, fma, lanes_in, load, outside, prefetch, raw, shift, zero, zeros
 from ...runtime.team import Work, fork
+from ..matrix import AHEAD
+from .chunks import CHUNK, any_outside, running_sums, shortest_chunked
 
 
 @cache
-def spmv_for(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., None]:
+def spmv_for(scaled: bool) -> Callable[..., None]:
     @parallel
     def spmv(
         work: Work,
@@ -25,50 +27,46 @@ def spmv_for(scaled: bool, short_rows: bool, long_rows: bool) -> Callable[..., N
         against: Buffer,
         sums: Buffer,
     ) -> None:
-        """`x` is (k, n) and `out` (k, m). A row is summed in order, unfused, just as SciPy does.
-
-        The hardware's prefetcher falls behind, so it gets help: once a row if `short_rows`, and at
-        every fourth entry if `long_rows`.
-        """
+        """`x` is (k, n) and `out` (k, m). A row is summed in order, unfused, just as SciPy does."""
         task, tasks = fork(work)
         (k, n), m, stored = x.shape, out.shape[1], len(A[1])
         values, columns, starts = raw(A)
         first, last = first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)
+        running, shortest = running_sums(raw(out)), shortest_chunked(starts, first, last, tasks)
+        last_chunk = min(max(starts[m], 0), stored) - CHUNK  # Unused room may hold any indices.
         for j in range(k):
             source, target = shift(raw(x), j * n), shift(raw(out), j * m)
-            entry = np.int64(starts[first])
-            if entry < 0:
+            stop = np.int64(starts[first])
+            if outside(stop, stored + 1):
                 raise IndexError
             for row in range(first, last):
-                stop, result = starts[row + 1], zero(target)
-                if stop < entry or stop > stored:
-                    raise IndexError
-                if short_rows:
-                    prefetch(values, entry + 256, 1)
-                    prefetch(columns, entry + 512, 1)
-                while entry + 4 <= stop:
-                    if long_rows:
-                        prefetch(values, entry + 256, 1)
-                        prefetch(columns, entry + 512, 1)
-                    a, b = columns[entry], columns[entry + 1]
-                    c, d = columns[entry + 2], columns[entry + 3]
-                    if outside(a, n) or outside(b, n) or outside(c, n) or outside(d, n):
+                entry, stop, result = stop, np.int64(starts[row + 1]), zero(target)
+                if entry + shortest <= stop <= last_chunk:
+                    while entry < stop:
+                        prefetch(values, entry + AHEAD, 1)
+                        prefetch(columns, entry + 2 * AHEAD, 1)
+                        if any_outside(columns, entry, n):
+                            raise IndexError
+                        for i in range(CHUNK):
+                            result += values[entry + i] * source[columns[entry + i]]
+                            running[i] = result
+                        entry += CHUNK
+                    result = running[stop - entry + CHUNK - 1]
+                else:
+                    if stop < entry or stop > stored:
                         raise IndexError
-                    result = result + values[entry] * source[a] + values[entry + 1] * source[b]
-                    result = result + values[entry + 2] * source[c] + values[entry + 3] * source[d]
-                    entry += 4
-                if entry + 2 <= stop:
-                    a, b = columns[entry], columns[entry + 1]
-                    if outside(a, n) or outside(b, n):
-                        raise IndexError
-                    result = result + values[entry] * source[a] + values[entry + 1] * source[b]
-                    entry += 2
-                if entry < stop:
-                    a = columns[entry]
-                    if outside(a, n):
-                        raise IndexError
-                    result += values[entry] * source[a]
-                    entry += 1
+                    prefetch(values, entry + AHEAD, 1)
+                    prefetch(columns, entry + 2 * AHEAD, 1)
+                    while entry + 2 <= stop:
+                        a, b = columns[entry], columns[entry + 1]
+                        if outside(a, n) or outside(b, n):
+                            raise IndexError
+                        result = result + values[entry] * source[a] + values[entry + 1] * source[b]
+                        entry += 2
+                    if entry < stop:
+                        if outside(columns[entry], n):
+                            raise IndexError
+                        result += values[entry] * source[columns[entry]]
                 if scaled:
                     blend(target, row, result, alpha, beta, 1)
                 else:
@@ -89,8 +87,8 @@ def absolute_spmv(work: Work, A: Arrays, x: Buffer, out: Buffer) -> None:
         start, stop, total = starts[row], starts[row + 1], 0.0
         if outside(stop, stored + 1) or outside(start, stop + 1):
             raise IndexError
-        prefetch(values, start + 256, 1)
-        prefetch(columns, start + 512, 1)
+        prefetch(values, start + AHEAD, 1)
+        prefetch(columns, start + 2 * AHEAD, 1)
         for entry in range(start, stop):
             if outside(columns[entry], n):
                 raise IndexError

@@ -16,9 +16,6 @@ from . import kernels, sliced
 from .layout import extract, fill
 from .sliced import DIAGONALS, ROW, SLICE, STENCIL, VALUE
 
-_LONG_ROW: Final = 16
-# With fewer entries a matrix stays in the cache, where prefetching long rows only costs time.
-_BEYOND_CACHE: Final = 1 << 21
 _INDEX_DTYPES: Final = frozenset(map(np.dtype, (np.int32, np.int64)))
 
 
@@ -42,7 +39,7 @@ class Csr(CpuMatrix):
     def _spmv(
         self, tasks: int, x: object, out: Any, alpha: complex, beta: complex, *dot: Any
     ) -> None:
-        kernel = _spmv_kernel(len(self._arrays[0]), self.shape[0], alpha != 1 or beta != 0)
+        kernel = kernels.spmv_for(alpha != 1 or beta != 0)
         kernel(tasks, self._arrays, x, out, alpha, beta, *dot)
 
     def _spmm(self, dense: np.ndarray, out: np.ndarray, alpha: complex, beta: complex) -> None:
@@ -117,15 +114,10 @@ def matvec(matrix: HostMatrix, x: np.ndarray) -> np.ndarray | None:
     m, (one, zero) = shape[0], (1 + 0j, 0j) if dtype.kind == "c" else (1.0, 0.0)
     y = (out := np.empty(m, dtype))[None]
     try:
-        _spmv_kernel(stored, m)(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
+        kernels.spmv_for(False)(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
     except IndexError:
         return None
     return out
-
-
-def _spmv_kernel(stored: int, rows: int, scaled: bool = False) -> Callable[..., None]:
-    short_rows = stored < _LONG_ROW * rows
-    return kernels.spmv_for(scaled, short_rows, not short_rows and stored > _BEYOND_CACHE)
 
 
 def scatter_product(
