@@ -26,6 +26,7 @@ from ...runtime.simd import (
     zeros,
 )
 from ...runtime.team import Work, fork
+from ..matrix import AHEAD
 
 # Rows of the dense operand that one pass over a tile of sums takes; their panel stays in L1.
 _DEPTH: Final = 256
@@ -73,7 +74,7 @@ def spmv_for(rows: int, fixed_width: int) -> Callable[..., None]:
                         column = columns[block]
                         if outside(column, extent):
                             raise IndexError
-                        prefetch(values, block * height * width + 256, 1)
+                        prefetch(values, block * height * width + AHEAD, 1)
                         for c in range(0, width, lanes):
                             part = load(source, column * width + c, like, width - c)
                             result = rows_fma(values, at + c, row_step, width - c, part, result)
@@ -135,6 +136,11 @@ def spmm_for(rows: int, fixed_width: int, registers: int) -> Callable[..., None]
                             column = columns[block]
                             if outside(column, extent):
                                 raise IndexError
+                            if fixed_width:  # Large blocks have the arithmetic to hide the wait.
+                                prefetch(values, block * height * width + AHEAD, 1)
+                                coming = columns[min(block + 6, stored - 1)] * width
+                                for c in range(width):
+                                    prefetch(source, (coming + c) * dense_step, lanes)
                             for c in range(width):
                                 part = load(source, (column * width + c) * dense_step, like, left)
                                 result = outer_fma(values, at + c, row_step, part, result)

@@ -40,6 +40,7 @@ from ...runtime.simd import (
     zeros,
 )
 from ...runtime.team import Work, fork
+from ..matrix import AHEAD
 
 SLICE: Final = 8
 STENCIL, DIAGONALS, GATHER, ROWS = range(4)
@@ -110,6 +111,9 @@ def spmv(
             for at in range(first, last, SLICE):
                 kind, width = kinds[at >> 3], widths[at]
                 result = zeros(target, SLICE)
+                prefetch(target, at - first + AHEAD, 1)
+                if kind < GATHER and width:  # The last diagonal is the first to reach `x`.
+                    prefetch(source, columns[index + width - 1] + AHEAD, 1)
                 if kind == STENCIL:
                     for _ in range(width):
                         result = fma(
@@ -120,7 +124,7 @@ def spmv(
                     blend(target, rows[at], result, alpha, beta, SLICE)
                 elif kind == DIAGONALS:
                     for _ in range(width):
-                        prefetch(values, value + 256, 1)
+                        prefetch(values, value + AHEAD, 1)
                         shifted = load(source, columns[index], result, SLICE)
                         result = fma(load(values, value, result, SLICE), shifted, result)
                         index += 1
@@ -129,8 +133,8 @@ def spmv(
                 elif kind == GATHER:
                     shortest = widths[at + SLICE - 1]
                     for position in range(width):
-                        prefetch(values, value + 256, 1)
-                        prefetch(columns, index + 256, 1)
+                        prefetch(values, value + AHEAD, 1)
+                        prefetch(columns, index + AHEAD, 1)
                         found = gather(source, columns, index, result)
                         if position >= shortest:  # Padding times an infinity would be a NaN.
                             found = keep(found, widths, at, position)
@@ -145,7 +149,7 @@ def spmv(
                         end = index + starts[first + row + 1] - starts[first + row]
                         result = zeros(target, SLICE)
                         while index + SLICE <= end:
-                            prefetch(values, value + 256, 1)
+                            prefetch(values, value + AHEAD, 1)
                             found = gather(source, columns, index, result)
                             result = fma(load(values, value, result, SLICE), found, result)
                             index += SLICE
@@ -184,11 +188,11 @@ def spmm(registers: int) -> Callable[..., None]:
                 i, i_step, moved, v, v_step, index, value = locate(
                     kinds[at >> 3], at & 7, width, length, index, value
                 )
-                # Operands are fetched two rows ahead, which may be in the next slice.
-                lead = 16 if i_step == 1 else 2 if at & 7 < SLICE - 2 else (width - 1) * SLICE + 2
+                # Operands are fetched about a slice ahead.
+                lead = 32 if i_step == 1 else width * SLICE
                 coming = first + order[min(at + 4, last - 1)]
                 # A slice's rows share their lines of values, so each row fetches a different one.
-                prefetch(values, v + 256 + (at & 7) * (SLICE - 1), 1)
+                prefetch(values, v + AHEAD + (at & 7) * (SLICE - 1), 1)
                 for panel in range(0, k, lanes):
                     near = shift(source, (base + moved) * k + panel)
                     prefetch(target, coming * k + panel, lanes)
