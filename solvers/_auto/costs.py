@@ -14,6 +14,8 @@ from .._systems.sample import Profile
 # Iterating has overheads, leaves an error and may fail, so factors that take less are preferred.
 OVERHEAD_SECONDS: Final = 0.01
 _FEWEST_STEPS: Final = 30
+# Jacobi's cost lies between so many times that of crossing the mesh, and so many times the guess.
+_JACOBI_LOW, _JACOBI_HIGH = 2.5, 5
 # Rows of which the mean is this much of the wrong sign are those of no second-order scalar problem.
 _VECTOR_PROBLEM: Final = 0.3
 # For each entry, on the one thread that incomplete factors have.
@@ -23,32 +25,39 @@ _SET_UP_MESSAGES: Final = 500
 
 
 class Cost(NamedTuple):
-    """Seconds to set a stage up, seconds for a step, and the steps for one right-hand side."""
+    """Seconds to set a stage up, seconds for a step, and the steps for one right-hand side.
+
+    The whole may prove to be from `low` to `high` times as much.
+    """
 
     set_up: float
     step: float
     steps: float
+    low: float = 1
+    high: float = 1
+
+    def seconds(self, columns: int) -> float:
+        """For one of so many right-hand sides, which bears its share of the set-up."""
+        return self.set_up / max(columns, 1) + self.step * self.steps
 
 
 def jacobi(profile: Profile, speeds: Speeds, one_sign: bool) -> Cost:
-    """The steps are a guess from below: a short trial costs less than a set-up that is not needed.
+    """The guess leans low, since a short trial costs less than a set-up that is not needed.
 
     Information moves one row's reach in a step, and must cross the mesh a few times, unless the
-    diagonal dominates. Systems of equations, waves and saddle points take far longer.
+    diagonal dominates. Systems of equations, waves and saddle points take far longer, but signs and
+    units can feign those. In any order, a mesh is at least as far across as a cube.
     """
-    steps, across = 4 * profile.n / (1 + profile.bandwidth), profile.n ** (1 / 3)
+    steps, across = 4 * profile.n / (1 + profile.bandwidth), math.cbrt(profile.n)
+    at_best = Cost(OVERHEAD_SECONDS, _step(profile, speeds), max(steps, 4 * across))
     if not one_sign or _is_wavy(profile):
         steps = max(steps, 60 * across)
     elif profile.wrong_sign > _VECTOR_PROBLEM:
         steps = max(steps, 30 * across)
     if one_sign and profile.row_sum > 0:
         steps = min(steps, 13 / math.sqrt(profile.row_sum))
-    return Cost(OVERHEAD_SECONDS, _step(profile, speeds), max(steps, _FEWEST_STEPS))
-
-
-def crossing_steps(profile: Profile) -> float:
-    """Those that cross a mesh a few times. In any order, it is at least as far across as a cube."""
-    return 4 * max(profile.n / (1 + profile.bandwidth), math.cbrt(profile.n))
+    guess = at_best._replace(steps=max(steps, _FEWEST_STEPS), high=_JACOBI_HIGH)
+    return guess._replace(low=min(1, _JACOBI_LOW * at_best.seconds(1) / guess.seconds(1)))
 
 
 def multigrid(profile: Profile, speeds: Speeds, home: Speeds, hermitian: bool) -> Cost:
@@ -65,7 +74,7 @@ def multigrid(profile: Profile, speeds: Speeds, home: Speeds, hermitian: bool) -
 
 def saddle_point(profile: Profile, speeds: Speeds, home: Speeds, hermitian: bool) -> Cost:
     """The blocks must first be cut out, and a cycle on each gains less than one on the whole."""
-    set_up, step, _ = multigrid(profile, speeds, home, hermitian)
+    set_up, step, *_ = multigrid(profile, speeds, home, hermitian)
     return Cost(1.5 * set_up, step, 200 if hermitian else 1000)
 
 

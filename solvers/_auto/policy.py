@@ -22,10 +22,6 @@ from .survey import Survey
 
 # A stage shows its rate for at least one part in so many of what its rival would cost.
 _TRIAL: Final = 12
-# Jacobi's steps are guessed from below, so a plateau in a stronger stage must not lead back to it.
-_OPTIMISM: Final = 5
-# Factors that cost this many times what Jacobi would at best wait until it has had its trial.
-_WORTH_A_TRIAL: Final = 2.5
 # What is set up and known to work gives way only to what promises to take half as long.
 _LOYALTY: Final = 0.5
 # A caller who names a device means it. The host is only for what proves this much quicker there,
@@ -216,11 +212,12 @@ class Strategy:
             if self._may_be_singular and _SHIFTED_FACTORS not in self._failed:
                 yield _SHIFTED_FACTORS
                 continue
-            stage = min(options, key=lambda stage: self._seconds(options[stage]), default=None)
-            least = self._seconds(options[stage]) if stage else math.inf
-            trial = None if method else self._trial_before_factors(options, least)
-            stage = trial or stage
-            if not (method or trial) and self._factors_cost_under(least, analyse=True):
+            likely = {stage: self._seconds(cost) for stage, cost in options.items()}
+            low = {stage: likely[stage] * cost.low for stage, cost in options.items()}
+            # Factors cannot be left halfway, so what may yet beat them has its trial first.
+            is_beaten = not method and self._factors_cost_under(_least(likely), analyse=False)
+            stage = min(options, key=(low if is_beaten else likely).__getitem__, default=None)
+            if is_beaten and self._factors_cost_under(_least(low), analyse=True):
                 yield _FACTORS
             elif stage is None:
                 if self._may_be_singular:
@@ -231,7 +228,8 @@ class Strategy:
                 if stage in self._slow:  # The quickest of the slow ones takes the others' place.
                     self._failed |= self._slow - {stage}
                     options = {s: cost for s, cost in options.items() if s not in self._slow}
-                rival = min(map(self._as_rival, options.items()), default=math.inf)
+                # A plateau must not lead to a stage that only a hopeful guess speaks for.
+                rival = _least({s: likely[s] * cost.high for s, cost in options.items()})
                 yield replace(
                     stage, patience=partial(self._is_too_slow, step, rival, method is None)
                 )
@@ -241,37 +239,20 @@ class Strategy:
         is_open = self._on_host and self.experience.steps.keys() <= {_FACTORS} - self._failed
         return is_open and self._survey.is_factored_within(costs.OVERHEAD_SECONDS)
 
-    def _trial_before_factors(self, options: dict[Stage, Cost], least: float) -> Stage | None:
-        """Jacobi, if only a guess speaks against it. Signs and units can make that far too high."""
-        stage = next(filter(self._is_plain, options), None)
-        if stage is None or stage in self.experience.steps or self.experience.ready:
-            return None
-        at_best = options[stage]._replace(steps=costs.crossing_steps(self._survey.profile))
-        is_under = partial(self._factors_cost_under, analyse=False)
-        is_worth_it = is_under(least) and not is_under(_WORTH_A_TRIAL * self._seconds(at_best))
-        return stage if is_worth_it else None
-
     def _options(self, method: type[Krylov] | None) -> dict[Stage, Cost]:
         """The table, less what has failed, and corrected by experience."""
         options, experience = {}, self.experience
-        for stage, (set_up, step, steps) in self._table(method):
+        for stage, cost in self._table(method):
             if stage == experience.ready:
-                set_up, step = 0.0, _LOYALTY * step
+                cost = cost._replace(set_up=0.0, step=_LOYALTY * cost.step)
+            if stage in experience.steps or experience.ready:
+                cost = cost._replace(steps=experience.steps.get(stage, cost.steps), low=1)
             if stage not in self._failed:
-                options[stage] = Cost(set_up, step, experience.steps.get(stage, steps))
+                options[stage] = cost
         return options
 
     def _seconds(self, cost: Cost) -> float:
-        """For one right-hand side, which bears its share of the set-up."""
-        return cost.set_up / max(self.experience.columns, 1) + cost.step * cost.steps
-
-    def _as_rival(self, option: tuple[Stage, Cost]) -> float:
-        stage, cost = option
-        return self._seconds(cost) * (_OPTIMISM if self._is_plain(stage) else 1)
-
-    def _is_plain(self, stage: Stage) -> bool:
-        """Whether it has only the diagonal for a preconditioner."""
-        return stage.preconditioner == self._survey.diagonal_scaling
+        return cost.seconds(self.experience.columns)
 
     def _is_too_slow(
         self, step: float, rival: float, may_factor: bool, taken: int, to_come: float
@@ -322,6 +303,10 @@ class Strategy:
             self._survey.profile, self._survey.speeds(self._backend), one_sign=True
         )
         return jacobi.set_up + max(jacobi.steps, _LEAVING_STEPS) * jacobi.step
+
+
+def _least(seconds: dict[Stage, float]) -> float:
+    return min(seconds.values(), default=math.inf)
 
 
 def _stage(method: type[Krylov], preconditioner: str | None, reason: str) -> Stage:

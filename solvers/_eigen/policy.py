@@ -103,7 +103,9 @@ class Policy:
         pencil, k, patience = self._pencil, self._wanted.k, np.inf
         if self._preconditioner is None:
             profile, speeds = self._survey.profile, self._space.backend.speeds
-            set_up, cycle, steps = costs.multigrid(profile, speeds, pencil.system.home.speeds, True)
+            set_up, cycle, steps, *_ = costs.multigrid(
+                profile, speeds, pencil.system.home.speeds, True
+            )
             # About 40 passes over each vector of the block, and a cycle for those still active.
             vectors = 40 * profile.n * profile.value_bytes / speeds.bytes_per_second
             step = block_size(k) * (vectors + 0.6 * cycle)
