@@ -1,5 +1,6 @@
 """The whole default call, from a host matrix to a checked answer, beside established solvers."""
 
+import ctypes
 import re
 from collections.abc import Callable
 from functools import partial
@@ -109,6 +110,7 @@ def growth() -> None:
 
 
 def _forget_peak() -> None:
+    ctypes.CDLL(None).malloc_trim(0)  # What earlier solves have freed would hide part of the next.
     Path("/proc/self/clear_refs").write_text("5")
 
 

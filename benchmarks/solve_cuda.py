@@ -20,11 +20,29 @@ def run() -> None:
         print("\nThe solves on a GPU need one, and CuPy.")
         return
     print(f"\n{torch.cuda.get_device_name()}")
-    _compare("No options, to 1e-8, copies included", three_meshes(large=True))
+    _compare("No options, to 1e-8, copies included", meshes := three_meshes(large=True))
+    uploads(meshes)
     definite = [family for family, kind in engineering.SYSTEMS.items() if kind == "definite"]
     systems = {family.__name__: engineering.load(family) for family in definite}
     cube = problems.cached(problems.elasticity, 42)[:2]
     _compare("The same for definite engineering systems", {"elasticity": cube, **systems})
+
+
+def uploads(systems: dict[str, Any]) -> None:
+    from cupyx.scipy.sparse import csr_matrix
+
+    def waited_for(upload: Any, *arguments: Any) -> Any:
+        return lambda: (upload(*arguments), torch.cuda.synchronize())
+
+    columns = "matrix", '`A.to("cuda")`', "CuPy's `csr_matrix(A)`", "vs CuPy"
+    table = Table("Checking, uploading and packing a host matrix", *columns)
+    for name, (A, _) in systems.items():
+        contenders = {
+            "ours": waited_for(sk.from_scipy(A).to, "cuda"),
+            "peer": waited_for(csr_matrix, sp.csr_matrix(A)),
+        }
+        ours, peer = race(contenders, rounds=2).values()
+        table.add(name, duration(ours), duration(peer), ratio(peer / ours))
 
 
 def _compare(title: str, systems: dict[str, Any]) -> None:

@@ -150,7 +150,7 @@ class SparseAlgebra(ABC, Generic[ArrayT]):
     ) -> CsrArrays[ArrayT]:
         """`A B`, for values of one type. Sums that cancel stay, so the pattern is symbolic.
 
-        `pattern` is an earlier product of the same two patterns, which saves finding it again.
+        `pattern` is an earlier product with the same indices in the same order, which saves a pass.
         """
 
     def galerkin(

@@ -74,6 +74,16 @@ def test_a_packed_matrix_multiplies_and_comes_back_whole(backend, rng, lengths, 
         np.testing.assert_array_equal(getattr(back, name), getattr(A, name))
 
 
+@pytest.mark.parametrize("wide", [1, 2])
+def test_the_cpus_products_take_indices_of_mixed_widths(wide):
+    algebra, A, P = get_backend("cpu").algebra, *(random((60, n), 0.1, float, n) for n in (60, 20))
+    factors = [algebra.put(part) for part in (P.T.tocsr(), A, P)]
+    M = factors[wide]
+    factors[wide] = M._replace(indices=M.indices.astype(int), indptr=M.indptr.astype(int))
+    found = algebra.galerkin(*factors, 400)
+    np.testing.assert_allclose(algebra.get(found).toarray(), (P.T @ A @ P).toarray(), rtol=1e-13)
+
+
 def test_sums_that_cancel_stay_in_the_pattern(backend):
     algebra = backend.algebra
     A, B = (algebra.put(scipy.sparse.csr_array(M)) for M in ([[1.0, -1.0]], [[2.0], [2.0]]))

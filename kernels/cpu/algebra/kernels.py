@@ -70,10 +70,9 @@ def _combine_rows(factors: Any, rows: Any, count: int, B: Any, dense: Any, out: 
     Terms are copied after the columns found so far, a vector at a time, and summed in one long
     loop. `dense` has a sum and a mark for each column, all zeros before and after.
     """
-    (values, columns, starts), (terms, seen), stored = raw(B), out, len(B[0])
-    source, target = _as_floats(columns), _as_floats(seen)
+    (values, columns, starts), (terms, seen), (total, mark) = raw(B), out, dense
+    source, target, stored, factor = _as_floats(columns), _as_floats(seen), len(B[0]), zero(values)
     length = at = end = i = 0
-    factor = zero(values)
     while i < count or at < end:
         stop = length
         while stop < length + BATCH and (i < count or at < end):
@@ -85,38 +84,39 @@ def _combine_rows(factors: Any, rows: Any, count: int, B: Any, dense: Any, out: 
             stop, at = stop + min(end - at, _LANES), at + _LANES
         for term in range(length, stop):
             seen[length] = column = seen[term]
-            dense[2 * column] += terms[term]
-            length += dense[2 * column + 1].real < 1
-            dense[2 * column + 1] = 1
+            total[column] += terms[term]
+            length += 1 - mark[column]
+            mark[column] = 1
     for i in range(length):
-        terms[i], dense[2 * seen[i]], dense[2 * seen[i] + 1] = dense[2 * seen[i]], 0, 0
+        column = seen[i]
+        terms[i], total[column], mark[column] = total[column], 0, 0
     return length
 
 
 @inlined
-def _own(scratch: Any, task: int) -> Any:
-    """A task's values and columns, and the middle of its dense row."""
-    (dense, values, columns), size = raw(scratch), scratch[1].shape[1]
-    middle = shift(dense, (2 * task + 1) * scratch[0].shape[1] // 2)
-    return shift(values, task * size), shift(columns, task * size), middle
+def _own(scratch: Any, task: int, centre: int) -> Any:
+    """A task's `dense` and `out`. The first slides, so that a band touches only its middle."""
+    (total, mark, values, columns), size = raw(scratch), scratch[0].shape[1]
+    at, to = task * size + size // 2 - centre, task * scratch[2].shape[1]
+    return (shift(total, at), shift(mark, at)), (shift(values, to), shift(columns, to))
 
 
 @parallel
 def fill_product(work: Any, A: Any, B: Any, n: int, C: Any, scratch: Any, queue: Any) -> None:
-    """The values and columns of `C = A B`, which is `n` wide, in the order of first sight."""
+    """`C = A B`, which is `n` wide, in the order of first sight. Empty columns are left out."""
     task, _ = fork(work)
     (factors, rows, starts), (values, columns, firsts), m = raw(A), raw(C), len(C[2]) - 1
-    (sums, seen, middle), step = _own(scratch, task), raw(queue)[1]
+    step = raw(queue)[1]
     for _ in range(0, m, step):
         first = claim(raw(queue)) * step
-        dense = shift(middle, -2 * (first * n // m))
+        dense, out = _own(scratch, task, first * n // m)
         for row in range(first, min(first + step, m)):
-            start, count = starts[row], starts[row + 1] - starts[row]
-            count = _combine_rows(
-                shift(factors, start), shift(rows, start), count, B, dense, (sums, seen)
-            )
+            at, count = starts[row], starts[row + 1] - starts[row]
+            count = _combine_rows(shift(factors, at), shift(rows, at), count, B, dense, out)
             for i in range(count):
-                values[firsts[row] + i], columns[firsts[row] + i] = sums[i], seen[i]
+                values[firsts[row] + i] = out[0][i]
+            for i in range(count if len(C[1]) else 0):
+                columns[firsts[row] + i] = out[1][i]
 
 
 @parallel
@@ -129,43 +129,37 @@ def triple_product(
     Raises `IndexError` if the pool is full.
     """
     task, _ = fork(work)
-    (weights, rows, starts), (values, columns), queue = raw(R), raw(pool), raw(queues)
-    (sums, seen, middle), (firsts, lengths) = _own(scratch, task), raw(places)
-    n, m, step, page = len(A[2]) - 1, len(places[0]), queue[1], queue[3]
-    at = end = 0
+    (factors, rows, starts), (values, columns), queue = raw(R), raw(pool), raw(queues)
+    (firsts, lengths), n, m = raw(places), len(A[2]) - 1, len(places[0])
+    step, page, free, end = queue[1], queue[3], 0, 0
     for _ in range(0, m, step):
         first = claim(queue) * step
-        fine, coarse = shift(middle, -2 * (first * n // m)), shift(middle, -2 * first)
+        fine, (sums, seen) = _own(scratch, task, first * n // m)
+        coarse, _ = _own(scratch, task, first)
         for row in range(first, min(first + step, m)):
-            start, count = starts[row], starts[row + 1] - starts[row]
-            count = _combine_rows(
-                shift(weights, start), shift(rows, start), count, A, fine, (sums, seen)
-            )
+            at, count = starts[row], starts[row + 1] - starts[row]
+            count = _combine_rows(shift(factors, at), shift(rows, at), count, A, fine, (sums, seen))
             out = shift(sums, count), shift(seen, count)
             count = _combine_rows(sums, seen, count, P, coarse, out)
-            if at + count > end:
-                at = claim(shift(queue, 2)) * page
-                end = at + page
-            if at + count > end or end > len(pool[0]):
+            if free + count > end:
+                free = claim(shift(queue, 2)) * page
+                end = free + page
+            if free + count > end or end > len(pool[0]):
                 raise IndexError
-            firsts[row], lengths[row] = at, count
             for i in range(count):
-                values[at + i], columns[at + i] = out[0][i], out[1][i]
-            at += count
+                values[free + i], columns[free + i] = out[0][i], out[1][i]
+            firsts[row], lengths[row], free = free, count, free + count
 
 
 @parallel
 def collect_rows(work: Any, pool: Any, firsts: Any, C: Any) -> None:
     """Copy each row of `C` from where it begins in the `pool`."""
     task, tasks = fork(work)
-    (pooled_values, pooled_columns), (values, columns, starts), m = raw(pool), raw(C), len(firsts)
+    (terms, seen), (values, columns, starts), m = raw(pool), raw(C), len(firsts)
     for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
         offset = raw(firsts)[row] - starts[row]
         for entry in range(starts[row], starts[row + 1]):
-            values[entry], columns[entry] = (
-                pooled_values[entry + offset],
-                pooled_columns[entry + offset],
-            )
+            values[entry], columns[entry] = terms[entry + offset], seen[entry + offset]
 
 
 @parallel
@@ -190,17 +184,6 @@ def scatter_columns(work: Any, A: Any, cursors: Any, transposed: Any) -> None:
             at = cursor[columns[entry]]
             cursor[columns[entry]] = at + 1
             new_values[at], rows[at] = values[entry], row
-
-
-@parallel
-def diagonal(work: Any, A: Any, out: Any) -> None:
-    task, tasks = fork(work)
-    (values, columns, starts), m = raw(A), len(out)
-    for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
-        found = zero(values)
-        for entry in range(starts[row], starts[row + 1]):
-            found = values[entry] if columns[entry] == row else found
-        raw(out)[row] = found
 
 
 @parallel

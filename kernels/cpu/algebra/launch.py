@@ -1,5 +1,6 @@
 """`SparseAlgebra` on the thread pool. Rows may be unsorted, and a product's are."""
 
+import mmap
 from typing import Any, Final
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..csr.launch import Sliced
 from ..csr.layout import slice_rows
 from ..multigrid.launch import CpuAggregator
 from ..packing import pack
+from ..survey.kernels import diagonal
 from . import kernels
 
 # The entries that a thread takes from a pool at once. No coarse level is of use with a longer row.
@@ -29,12 +31,9 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
     def put(self, matrix: HostMatrix) -> HostCsr:
         stored = int(matrix.indptr[-1])
         index_dtype = _index_dtype(stored, *matrix.shape)
-        pattern = (
-            for_kernels(array, index_dtype) for array in (matrix.indices[:stored], matrix.indptr)
-        )
-        return CsrArrays(
-            for_kernels(matrix.data[:stored]), next(pattern), next(pattern), matrix.shape
-        )
+        indices = for_kernels(matrix.indices[:stored], index_dtype)
+        indptr = for_kernels(matrix.indptr, index_dtype)
+        return CsrArrays(for_kernels(matrix.data[:stored]), indices, indptr, matrix.shape)
 
     def get(self, A: HostCsr) -> HostMatrix:
         return csr_array(A[:3], A.shape)
@@ -56,12 +55,12 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
             marks = cleared((threads, n + 16), _index_dtype(m + 1))
             lengths = np.empty(m + 1, B.indices.dtype)
             kernels.count_product(threads, A[1:3], B[1:3], lengths[:m], marks, _queue(m, threads))
-            indptr = _indptr_of(lengths, n)
-            del marks
+            C = wanted = _room_for(_indptr_of(lengths, n), A.data.dtype, n)
         else:
-            indptr = pattern.indptr
-        C, scratch = _room_for(indptr, A.data.dtype, n), _scratch(threads, n, B)
-        kernels.fill_product(threads, A[:3], B[:3], n, C[:3], scratch, _queue(m, threads))
+            C = pattern._replace(data=np.empty(len(pattern.indices), A.data.dtype))
+            wanted = C._replace(indices=C.indices[:0])
+        scratch = _scratch(threads, n, n, B)
+        kernels.fill_product(threads, A[:3], B[:3], n, wanted[:3], scratch, _queue(m, threads))
         return C
 
     def galerkin(self, R: HostCsr, A: HostCsr, P: HostCsr, most: int) -> HostCsr | None:
@@ -73,10 +72,9 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
         pool = np.empty(room, A.data.dtype), np.empty(room, dtype)
         places = firsts, lengths = np.empty(m, np.int64), np.empty(m + 1, dtype)
         queues = np.append(_queue(m, threads), [0, _PAGE])
+        scratch = _scratch(threads, max(m, n), m + n, A)
         try:
-            kernels.triple_product(
-                threads, R[:3], A[:3], P[:3], _scratch(threads, n + m, A), pool, places, queues
-            )
+            kernels.triple_product(threads, R[:3], A[:3], P[:3], scratch, pool, places, queues)
         except IndexError:
             return None
         if (indptr := _indptr_of(lengths, m))[-1] > most:
@@ -97,7 +95,7 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
 
     def diagonal(self, A: HostCsr) -> NDArray[Any]:
         out = np.empty(A.shape[0], A.data.dtype)
-        kernels.diagonal(task_count(len(A.data)), A[:3], out)
+        diagonal(task_count(len(A.data)), *A[:3], out)
         return out
 
     def scale(
@@ -117,15 +115,20 @@ def _queue(rows: int, threads: int) -> NDArray[np.int64]:
     return np.array([0, max(1, min(rows // (16 * threads), 1024))])
 
 
-def _scratch(threads: int, width: int, like: HostCsr) -> tuple[NDArray[Any], ...]:
-    """Each thread's dense row, and its lists of values and of columns.
+def _scratch(threads: int, width: int, longest: int, like: HostCsr) -> tuple[NDArray[Any], ...]:
+    """Each thread's dense rows of sums and marks, and its lists of values and columns.
 
-    A dense row has room to slide, so that the diagonal stays in its middle. With a banded matrix,
-    few of all these pages are then touched, and only those take memory.
+    Few of their pages are touched, and only those take memory. NumPy would ask for huge ones.
     """
-    size = threads, width + 2 * kernels.BATCH
-    dense = np.zeros((threads, 4 * width + 32), like.data.dtype)
-    return dense, np.empty(size, like.data.dtype), np.empty(size, like.indices.dtype)
+    sizes = [2 * width + 128] * 2 + [longest + 2 * kernels.BATCH] * 2
+    dtypes = like.data.dtype, np.dtype(np.int8), like.data.dtype, like.indices.dtype
+    try:
+        return tuple(
+            np.ndarray((threads, size), dtype, mmap.mmap(-1, threads * size * dtype.itemsize))
+            for size, dtype in zip(sizes, dtypes, strict=True)
+        )
+    except OSError as error:
+        raise MemoryError(f"no room for the scratch rows of {threads} threads") from error
 
 
 def _indptr_of(lengths: NDArray[Any], width: int) -> NDArray[Any]:
