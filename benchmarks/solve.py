@@ -1,7 +1,11 @@
 """The whole default call, from a host matrix to a checked answer, beside established solvers."""
 
 import ctypes
+import os
 import re
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,9 +17,14 @@ import scipy.sparse as sp
 
 import sparsekit as sk
 from benchmarks import boomeramg, engineering, matrices
-from benchmarks.harness import Table, duration, race, ratio
+from benchmarks.harness import Table, duration, race, ratio, seconds
 
 _SCALAR = "poisson2d", "poisson3d_p2", "anisotropic2d", "reservoir3d"
+_FIRST_SOLVE = """
+import sys, numpy as np, scipy.sparse as sp, sparsekit as sk
+A, b = sp.load_npz(sys.argv[1] + "/A.npz"), np.load(sys.argv[1] + "/b.npy")
+assert sk.solve(A, b).attempts[-1].preconditioner == "amg"
+"""
 
 
 def run() -> None:
@@ -23,6 +32,7 @@ def run() -> None:
     scalar_systems()
     saddle_points()
     growth()
+    first_solve()
 
 
 def three_meshes(large: bool) -> dict[str, engineering.System]:
@@ -100,13 +110,26 @@ def growth() -> None:
     table = Table("Growth", *columns)
     for side, dimensions in (100, 3), (216, 3), (1000, 2), (3163, 2):
         A, b = engineering.load(grid, side, dimensions)
-        seconds = race({"ours": partial(_ours, A, b)}, checker(A, b), rounds=2)["ours"]
+        taken = race({"ours": partial(_ours, A, b)}, checker(A, b), rounds=2)["ours"]
         _forget_peak()
         before, result = _peak_resident_bytes(), sk.solve(A, b)
         peak = _peak_resident_bytes() - before
         held = A.data.nbytes + A.indices.nbytes + A.indptr.nbytes
-        cells = course(result), f"{seconds / A.nnz * 1e9:.0f} ns", ratio(peak / held)
+        cells = course(result), f"{taken / A.nnz * 1e9:.0f} ns", ratio(peak / held)
         table.add(f"diffusion {side}{'²³'[dimensions - 2]}", f"{len(b):,}", *cells)
+
+
+def first_solve() -> None:
+    A, b = engineering.load(engineering.reservoir3d)
+    with tempfile.TemporaryDirectory() as folder:
+        sp.save_npz(f"{folder}/A", A, compressed=False)
+        np.save(f"{folder}/b", b)
+        command = sys.executable, "-c", _FIRST_SOLVE, folder
+        place = {"env": {**os.environ, "NUMBA_CACHE_DIR": folder}, "cwd": Path(__file__).parents[1]}
+        process = partial(subprocess.run, command, check=True, **place)
+        first, later = seconds(process), race({"later": process}, rounds=3)["later"]
+    table = Table("A new process that solves reservoir3d", "first ever, compiling", "later")
+    table.add(duration(first), duration(later))
 
 
 def _forget_peak() -> None:
