@@ -3,11 +3,14 @@
 Nothing here imports torch: whoever asks has a tensor, so it is loaded.
 """
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -68,6 +71,22 @@ def may_hook_saved_tensors() -> bool:
         return bool(sys.modules["torch"]._C._autograd._top_saved_tensors_default_hooks(True))
     except (AttributeError, TypeError):
         return True
+
+
+def allocator(
+    shape: Sequence[int], dtype: "torch.dtype", device: "torch.device"
+) -> Callable[[], "Tensor"]:
+    """`torch.empty` with these arguments, in a third of its time. The current GPU must stay."""
+    torch = sys.modules["torch"]
+    public = partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return public
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    try:
+        empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    except AttributeError:
+        return public
+    return partial(empty, tuple(shape), strides, dtype)
 
 
 def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:

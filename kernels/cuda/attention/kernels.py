@@ -98,8 +98,7 @@ def query_gradients(
     out: tl.tensor,
     lse: tl.tensor,
     grad_lse: tl.tensor,
-    shifts: tl.tensor,
-    deltas: tl.tensor,
+    statistics: tl.tensor,
     dq: tl.tensor,
     scale: float,
     length: int,
@@ -119,7 +118,7 @@ def query_gradients(
 ) -> None:
     """`dq` along a block row. It leaves `key_gradients` two numbers for each query.
 
-    They are `shifts`, which is `lse` to base 2, and `deltas`, both padded to whole blocks.
+    A head has two rows of `statistics`, padded to whole blocks: `lse` to base 2, and `delta`.
     """
     item, head, row, offset = _open(order, height, heads, BLOCK, OWN)
     line, own = bounds + 2 * (head // heads_per_plane * height + row), row * BLOCK + offset
@@ -136,9 +135,9 @@ def query_gradients(
     delta = tl.sum(grad.to(tl.float32) * result.to(tl.float32), 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + at, inside, 0.0)
-    padded, _ = _tokens(item * heads + head, height * BLOCK, own, OWN)
-    tl.store(shifts + padded, shift)
-    tl.store(deltas + padded, delta)
+    padded, _ = _tokens(2 * (item * heads + head), height * BLOCK, own, OWN)
+    tl.store(statistics + padded, shift)
+    tl.store(statistics + height * BLOCK + padded, delta)
 
     q, grad = _held(q, HELD > 0), _held(grad, HELD > 1)
     sums = tl.zeros(q.shape, tl.float32)
@@ -166,8 +165,7 @@ def key_gradients(
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
     grads: tl.tensor_descriptor,
-    shifts: tl.tensor,
-    deltas: tl.tensor,
+    statistics: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
     width: int,
@@ -200,13 +198,13 @@ def key_gradients(
         line = bounds + 2 * (head // heads_per_plane * height + row)
         first, middle, last = _steps(line, BLOCK // STEP)
         column = tl.load(columns + first // (BLOCK // STEP))
-        statistics, _ = _tokens(item * heads + head, width * BLOCK, 0, STEP)
+        padded, _ = _tokens(2 * (item * heads + head), width * BLOCK, 0, STEP)
         for step in range(first, last):
             start, column = _advance(columns, column, step, BLOCK, STEP)
             q = _fetch(queries, item, head, start, FACTORS)
             grad = _fetch(grads, item, head, start, FACTORS)
-            shift = tl.load(shifts + statistics + start)
-            delta = tl.load(deltas + statistics + start)
+            shift = tl.load(statistics + padded + start)
+            delta = tl.load(statistics + width * BLOCK + padded + start)
             scores = tl.dot(k, q.T, input_precision=PRECISION)
             pulls = tl.dot(v, grad.T, input_precision=PRECISION)
             weights = tl.exp2(scores * (scale * _LOG2_E) - shift[None, :])

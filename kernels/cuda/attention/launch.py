@@ -2,18 +2,18 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 from torch import Size, Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...masks import FULL, TiledMask
 from ...optional import Attention
+from ...runtime.torch_internals import allocator
 from .. import tiles
 from ..interpreter import INTERPRETED
 from ..launching import Launch, ceil_div, power_of_two
@@ -92,16 +92,21 @@ class Schedule:
 
 
 class _Step(NamedTuple):
-    """A kernel, with all its arguments but the operands and the results."""
+    """A kernel, with all its arguments but the operands. A call returns its results."""
 
     launch: Launch
     tile: AttentionTile
     tables: tuple[Tensor, ...]
-    boxes: tuple[list[int], ...]
+    boxes: list[list[int]]
     """The shapes in which the copy engine fetches `q`, `k`, `v` and the output's gradient."""
+    allocators: list[Callable[[], Tensor]]
 
-    def __call__(self, operands: tuple[Tensor, ...], *others: Tensor | None) -> None:
-        self.launch((*self.tables, *map(_descriptor, operands, self.boxes), *others), ())
+    def __call__(self, operands: tuple[Tensor, ...], *others: Tensor | None) -> list[Tensor]:
+        pairs = zip(operands, self.boxes, strict=False)
+        described = [(operand, operand.shape, operand.stride(), box) for operand, box in pairs]
+        results = [allocate() for allocate in self.allocators]
+        self.launch((*self.tables, *described, *others, *results))
+        return results
 
 
 class CudaAttention(Attention):
@@ -133,12 +138,8 @@ class CudaAttention(Attention):
         home = q.device
         if scale < 1e-30:  # The kernel finds a row's largest score first, so order must survive.
             q, scale = (q * -1, -scale) if scale < -1e-30 else (q * scale, 1.0)
-        q, k, v = operands = self._readable(q), self._readable(k), self._readable(v)
         (step,) = self._prepared(q, v, scale, 0)
-        batch, heads, queries, _ = q.shape
-        out = q.new_empty((batch, heads, queries, v.shape[3]))
-        lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-        step(operands, out, lse)
+        out, lse = step((self._readable(q), self._readable(k), self._readable(v)))
         return (out, lse) if home == self._device else (out.to(home), lse.to(home))
 
     def backward(
@@ -153,15 +154,12 @@ class CudaAttention(Attention):
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         home = q.device
-        q, k, v, _ = operands = tuple(map(self._readable, (q, k, v, grad_out)))
+        operands = tuple(map(self._readable, (q, k, v, grad_out)))
         out, lse = self._contiguous(out), self._contiguous(lse)
         grad_lse = None if grad_lse is None else self._contiguous(grad_lse)
         by_row, by_column = self._prepared(q, v, scale, 1 if grad_lse is None else 2)
-        padded = *q.shape[:2], self.mask.grid[0] * self.mask.block_size
-        shifts, deltas, dq = lse.new_empty(padded), lse.new_empty(padded), q.new_empty(q.shape)
-        by_row(operands, out, lse, grad_lse, shifts, deltas, dq)
-        dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
-        by_column(operands, shifts, deltas, dk, dv)
+        statistics, dq = by_row(operands, out, lse, grad_lse)
+        dk, dv = by_column(operands, statistics)
         return (dq, dk, dv) if home == self._device else (dq.to(home), dk.to(home), dv.to(home))
 
     def _prepared(self, q: Tensor, v: Tensor, scale: float, gradients: int) -> tuple[_Step, ...]:
@@ -177,7 +175,7 @@ class CudaAttention(Attention):
     def _plan(
         self, q: Size, v: Size, dtype: torch.dtype, precision: str, scale: float, gradients: int
     ) -> tuple[_Step, ...]:
-        (batch, heads, _, dim), (_, key_heads, _, value_dim) = q, v
+        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = q, v
         size, is_masked = self.mask.block_size, len(self.mask.bits) > 0
         variant = Variant(
             self._device, dtype, precision, dim, value_dim, size, is_masked, gradients
@@ -186,25 +184,29 @@ class CudaAttention(Attention):
         # Three TF32 products are about as exact as one in float32, and run on the tensor cores.
         products = tiles.dot_options(dtype)[0], "tf32" if precision == "tf32" else "tf32x3"
 
-        def step(
-            kernel: object, tile: AttentionTile, *numbers: float, by_keys: bool = False
-        ) -> _Step:
+        def step(kernel: object, tile: AttentionTile, *results: tuple[Any, torch.dtype]) -> _Step:
             """A program for every `tile.own` queries, or keys."""
+            by_keys = kernel is attention.key_gradients
             schedule = self._columns if by_keys else self._rows
             mask, order = schedule.mask, schedule.order(batch, key_heads if by_keys else heads)
+            numbers = (mask.grid[1], scale) if by_keys else (scale,)
             sizes = mask.shape[0], mask.grid[0], heads, heads // key_heads, heads // mask.planes
             layout = dim, value_dim, size, tile.own, tile.step, tile.held, is_masked
             constants = *numbers, *sizes, *layout, *products
             launch = _launch(kernel, len(order) * size // tile.own, variant, tile, constants)
-            queries, keys = (tile.step, tile.own) if by_keys else (tile.own, tile.step)
-            boxes = (queries, dim), (keys, dim), (keys, value_dim), (queries, value_dim)
-            return _Step(launch, tile, (order, *schedule.tables), tuple(starmap(_box, boxes)))
+            down, across = (tile.step, tile.own) if by_keys else (tile.own, tile.step)
+            fetched = (down, dim), (across, dim), (across, value_dim), (down, value_dim)
+            boxes = [[1, 1, tokens, power_of_two(width, 16, 256)] for tokens, width in fetched]
+            allocators = [allocator(*result, self._device) for result in results]
+            return _Step(launch, tile, (order, *schedule.tables), boxes, allocators)
 
         if not gradients:
-            return (step(attention.forward, for_results, scale),)
+            out, lse = (batch, heads, queries, value_dim), (batch, heads, queries)
+            return (step(attention.forward, for_results, (out, dtype), (lse, torch.float32)),)
+        statistics, k = (batch, heads, 2, self.mask.grid[0] * size), (batch, key_heads, keys, dim)
         return (
-            step(attention.query_gradients, for_queries, scale),
-            step(attention.key_gradients, for_keys, self.mask.grid[0], scale, by_keys=True),
+            step(attention.query_gradients, for_queries, (statistics, torch.float32), (q, dtype)),
+            step(attention.key_gradients, for_keys, (k, dtype), (v, dtype)),
         )
 
     def _contiguous(self, tensor: Tensor) -> Tensor:
@@ -256,19 +258,8 @@ def _launch(
     return Launch(kernel, programs, variant.device, constants, **options)
 
 
-def _stream_state(device: torch.device) -> tuple[int, bool]:
-    """The current stream, and whether a graph is being recorded. Torch's own `Stream` is slow."""
+def _stream_state(device: torch.device) -> tuple[int, int, bool]:
+    """The current GPU and stream, and whether a graph is being recorded. A `Stream` is slow."""
     stream = triton.runtime.driver.active.get_current_stream(device.index)
-    return stream, device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _box(tokens: int, dim: int) -> list[int]:
-    return [1, 1, tokens, power_of_two(dim, 16, 256)]
-
-
-def _descriptor(tensor: Tensor, box: list[int]) -> TensorDescriptor:
-    """A readable tensor's descriptor, without the constructor's checks, which are slow."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.base, descriptor.shape, descriptor.strides = tensor, tensor.shape, tensor.stride()
-    descriptor.block_shape = box
-    return descriptor
+    is_recording = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.current_device(), stream, is_recording

@@ -7,7 +7,6 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...indexing import rows_of
 from .. import tiles
@@ -134,12 +133,7 @@ class BlockPattern(CudaPattern):
         variant = alpha is None, beta is None, spoilt is None, tiles.precision(out.dtype)
         product, tilings = self.planned(self._plan, values, dense, out, repaired_panel, variant)
         tables = self._schedule, self._columns, self._places, spoilt
-        descriptors = (None, None)
-        if tilings:
-            descriptors = (
-                TensorDescriptor(values, *tilings[0]),
-                TensorDescriptor(dense, *tilings[1]),
-            )
+        descriptors = ((values, *tilings[0]), (dense, *tilings[1])) if tilings else (None, None)
         product((*tables, *descriptors), (values, dense, out, alpha, beta))
 
     def _plan(
@@ -184,17 +178,17 @@ class BlockPattern(CudaPattern):
         is_worth_it = tile.bulk and k >= 128 and count * height * width * k >= _BULK_WORK
         if not is_worth_it or batch > 1 or height % tile.rows or width % tile.depth:
             return None
-        value_shape, value_box = [count * height, width], [tile.rows, tile.depth]
+        value_shape, value_box = (count * height, width), [tile.rows, tile.depth]
         if self._places is not None:
-            value_shape, value_box = [count * width, height], [tile.depth, tile.rows]
-        shape, steps, box = [n, k], [down, across], [tile.depth, tile.panel]
+            value_shape, value_box = (count * width, height), [tile.depth, tile.rows]
+        shape, steps, box = (n, k), (down, across), [tile.depth, tile.panel]
         if _is_column_major(dense):
             shape, steps, box = shape[::-1], steps[::-1], box[::-1]
         misaligned = (values.data_ptr() | dense.data_ptr() | steps[0] * dense.element_size()) % 16
         in_range = max(value_shape[0], n, k) < 1 << 31
         if misaligned or not in_range or steps[1] != 1 or steps[0] < shape[1]:
             return None
-        return (value_shape, [value_shape[1], 1], value_box), (shape, steps, box)
+        return (value_shape, (value_shape[1], 1), value_box), (shape, steps, box)
 
     def _stacking_pays(self, out: Tensor) -> bool:
         height, width = self._blocks.blocksize

@@ -10,9 +10,24 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
 
 from sparsekit.kernels.cuda.attention import self_test as trial
 from sparsekit.kernels.cuda.backend import CudaBackend
+
+launched = []
+"""The arguments that reached the launcher, whose descriptors are what they were filled with."""
+
+
+class Launcher:
+    """Triton's own handling of descriptors, around a launch that only takes note."""
+
+    def __init__(self, kernel):
+        formats = getattr(kernel.metadata, "tensordesc_meta", None)
+        self.launch = driver.wrap_handle_tensordesc(launched.append, kernel.src.signature, formats)
+
+    def __call__(self, *arguments):
+        self.launch(arguments[9:])
 
 
 def compiling_backend():
@@ -21,8 +36,12 @@ def compiling_backend():
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **named):
-        compiled.append(run(kernel, *arguments, warmup=True, **named))
-        return SimpleNamespace(run=lambda *arguments: None, function=None, packed_metadata=None)
+        compiled.append(found := run(kernel, *arguments, warmup=True, **named))
+        handles = {"function": None, "packed_metadata": None, "metadata": found.metadata}
+        return SimpleNamespace(run=Launcher(found), **handles)
+
+    def fill(*layout):
+        return layout
 
     triton.JITFunction.run, trial.IS_NEEDED = compile_only, False
     triton.runtime.driver.set_active(
@@ -30,6 +49,7 @@ def compiling_backend():
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            utils=SimpleNamespace(fill_tma_descriptor=fill, fill_tma_descriptor_tiled=fill),
         )
     )
     torch.cuda.current_device = lambda: None

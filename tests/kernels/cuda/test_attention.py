@@ -19,13 +19,20 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 SCRIPT = """
 import json, torch
 from sparsekit.attention import BlockMask
-from tests.kernels.cuda.ahead_of_time import compiling_backend
+from tests.kernels.cuda.ahead_of_time import compiling_backend, launched
 backend, compiled = compiling_backend()
 
 q = torch.ones(1, 2, 256, 128, dtype=torch.bfloat16)
 attention = backend.attention(BlockMask.causal(256).tiled)
 out, lse = attention.forward(q, q, q, 0.5)
 attention.backward(q, q, q, out, lse, q, lse, 0.5)
+
+# Later calls go past Triton. These two tensors lie at one address, with other strides.
+for k in q, q.view(1, 256, 2, 128).transpose(1, 2), q:
+    attention.forward(q, k, q.clone(), 0.5)
+    (address, *_, shape, strides, _), *numbers = launched.pop()[14:23]
+    assert (address, shape, strides) == (k.data_ptr(), k.shape, k.stride())
+    assert numbers == [*shape, *strides]
 print(json.dumps([[kernel.metadata.shared, kernel.asm["ptx"]] for kernel in compiled]))
 """
 
@@ -54,10 +61,11 @@ def miscompile(monkeypatch):
         launch = attending._Step.__call__
 
         def faulty(step, operands, *others):
-            launch(step, operands, *others)
+            results = launch(step, operands, *others)
             is_fast = step.tile is not tiles.PLAIN_ATTENTION[0]
             if step.launch._kernel.fn.__name__ == name and (always or is_fast):
-                others[-1][:, :, 20:36] *= -1
+                results[-1][:, :, 20:36] *= -1
+            return results
 
         monkeypatch.setattr(attending._Step, "__call__", faulty)
 
