@@ -1,9 +1,9 @@
 """Block-sparse attention as an attention implementation of Hugging Face's transformers."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from types import FunctionType
-from typing import Any, Final, Self
+from typing import Any, Final, NoReturn, Self
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _BLOCK: Final = 128
 
 # The arguments by which a model asks for more than masked attention, and what each is.
 _REFUSED: Final = {
-    "dropout": "dropout; set the model's attention dropout to 0, or call eval()",
+    "dropout": "dropout (which eval(), or an attention dropout of 0 in the config, turns off)",
     "softcap": "soft capping of the scores",
     "position_bias": "bias on the scores",
     "head_mask": "mask of heads",
@@ -38,7 +38,7 @@ def register_with_transformers() -> None:
 
     Causal and bidirectional attention, sliding windows, padding, attention sinks, and dynamic and
     static caches give the numbers of ``"sdpa"``. A model that asks for dropout, a bias or soft
-    capping raises `NotImplementedError`.
+    capping, or that has attention of its own, raises `NotImplementedError`.
 
     Examples
     --------
@@ -50,10 +50,36 @@ def register_with_transformers() -> None:
     transformers = require("transformers")
     transformers.AttentionInterface.register("sparsekit", _attention)
     transformers.AttentionMaskInterface.register("sparsekit", _prepare_mask)
+    model = transformers.PreTrainedModel
+    model.get_correct_attn_implementation = _checked(model.get_correct_attn_implementation)
+
+
+def _checked(choose: Callable[..., str]) -> Callable[..., str]:
+    """Transformers lets any model take a registered name, even one that will never look it up."""
+
+    @wraps(choose)
+    def checked(model: Any, requested_attention: str | None, *others: Any, **named: Any) -> str:
+        if requested_attention == "sparsekit" and not (
+            model._supports_sdpa
+            or model.is_backend_compatible()
+            or model._can_set_attn_implementation()
+        ):
+            _refuse(f"{type(model).__name__} has attention of its own", "way into it")
+        return choose(model, requested_attention, *others, **named)
+
+    return choose if choose.__code__ is checked.__code__ else checked
+
+
+class _UnsupportedError(NotImplementedError, AttributeError):
+    """Also what `hasattr` expects of a `_PreparedMask`."""
+
+
+def _refuse(asked: str, lacking: str, error: type[Exception] = NotImplementedError) -> NoReturn:
+    raise error(f"{asked}, and attn_implementation='sparsekit' has no {lacking}; use 'eager'")
 
 
 class _PreparedMask:
-    """A `BlockMask` on its way through a model. It is no tensor, so arithmetic on it raises."""
+    """A `BlockMask` on its way through a model, which must not take it for a tensor."""
 
     ndim = 4
 
@@ -62,6 +88,15 @@ class _PreparedMask:
 
     def contiguous(self) -> Self:
         return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse(f"the model reads attention_mask.{name}", "dense mask", _UnsupportedError)
+
+    @classmethod
+    def __torch_function__(cls, *given: Any, **named: Any) -> NoReturn:
+        _refuse("the model computes with attention_mask", "dense mask")
+
+    __getitem__ = __invert__ = __add__ = __mul__ = __rsub__ = __torch_function__
 
 
 def _attention(
@@ -77,18 +112,19 @@ def _attention(
     for name, what in _REFUSED.items():
         given = options.get(name)
         if given is not None and (not isinstance(given, int | float) or given):
-            raise NotImplementedError(
-                f"{type(module).__name__} passes {name}, and attn_implementation='sparsekit' has "
-                f"no {what}. Or use 'eager'"
-            )
+            _refuse(f"{type(module).__name__} passes {name}", what)
     shape = query.shape[2], key.shape[2]
     if isinstance(attention_mask, _PreparedMask):
         mask = attention_mask.mask
     elif attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        mask = _whole_or_causal(shape, bool(is_causal) and shape[0] > 1)
+        is_causal = getattr(module, "is_causal", None) if is_causal is None else is_causal
+        if is_causal is None:  # SDPA would take it for causal, and eager attention would not.
+            _refuse(f"{type(module).__name__} has neither a mask nor is_causal", "way to tell")
+        mask = _whole_or_causal(shape, is_causal and shape[0] > 1)
     else:
         mask = _from_tensor(attention_mask, shape)
+    if (bounds := options.get("cu_seq_lens_q")) is not None:
+        mask = _packed(mask, tuple(bounds.diff().tolist()))
     out, lse = block_sparse_attention(query, key, value, mask, scale=scaling, return_lse=True)
     if (sinks := options.get("s_aux", options.get("sinks"))) is not None:
         out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)
@@ -179,14 +215,21 @@ def _whole_or_causal(shape: tuple[int, int], is_causal: bool) -> BlockMask:
 
 
 @untraced
+@lru_cache(2)
+def _packed(mask: BlockMask, lengths: tuple[int, ...]) -> BlockMask:
+    """Kept for the next layer, and a model may have two kinds."""
+    if mask.shape != (sum(lengths),) * 2:
+        _refuse("cu_seq_lens_q is given", "packing across batch items or after a cache")
+    return mask & BlockMask.documents(lengths)
+
+
+@untraced
 def _from_tensor(mask: Tensor, shape: tuple[int, int]) -> BlockMask:
-    """A caller's own mask of four axes: booleans, or 0 for what is kept and the least float."""
+    """A tensor as SDPA takes it: booleans, or 0 for what is kept and the least float."""
     if mask.is_floating_point():
         kept = mask == 0
-        if not (kept | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise NotImplementedError(
-                "attention_mask holds numbers other than 0 and -inf, and "
-                "attn_implementation='sparsekit' has no bias on the scores. Use 'sdpa'"
-            )
+        # A learnt bias may well start at zero, and would then stay there.
+        if mask.requires_grad or not (kept | (mask <= torch.finfo(mask.dtype).min)).all():
+            _refuse("attention_mask is learnt, or is not all 0 and -inf", "bias on the scores")
         mask = kept
-    return BlockMask.from_dense(mask.expand(-1, -1, *shape))
+    return BlockMask.from_dense(mask.expand(*mask.shape[:-2], *shape))
