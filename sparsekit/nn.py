@@ -17,6 +17,8 @@ require("torch")
 
 import torch  # noqa: E402
 
+from ._torch.products import product_with_any_pattern  # noqa: E402
+
 __all__ = ["SparseLinear"]
 
 
@@ -84,9 +86,12 @@ class SparseLinear(torch.nn.Module):
             return torch.nested.as_nested_tensor(list(results), layout=x.layout)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (..., {self.in_features})")
-        rows = x[None].flatten(0, -2)
-        weight = self._pattern.with_values(self.values)
-        y: torch.Tensor = weight.matvec(rows.mT).mT.reshape(*x.shape[:-1], self.out_features)
+        columns = x[None].flatten(0, -2).mT
+        if torch.compiler.is_compiling():
+            y = product_with_any_pattern(self._pattern._values.storage, self.values, columns)
+        else:
+            y = self._pattern.with_values(self.values).matvec(columns)
+        y = y.mT.reshape(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias
 
     def extra_repr(self) -> str:
@@ -102,7 +107,7 @@ class SparseLinear(torch.nn.Module):
         digest = hashlib.sha256(f"{outline.format} {self.in_features} {self.out_features}".encode())
         for table in tables:
             digest.update(table.astype("<i8").tobytes())
-        return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+        return torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Any) -> None:
         if not torch.equal(state.cpu(), self.get_extra_state()):
@@ -129,5 +134,6 @@ class SparseLinear(torch.nn.Module):
         return self
 
     def _pack(self) -> None:
+        device = "cpu" if self.values.is_meta else self.values.device
         layout = own_layout(self._outline)
-        self._pattern = Operator(self._outline, self.values.device, dtype="float32", layout=layout)
+        self._pattern = Operator(self._outline, device, dtype="float32", layout=layout)

@@ -5,6 +5,7 @@ Tensors have one batch axis, where a length of 1 broadcasts, and one type and de
 (batch, stored), in the order of the source matrix's. No gradient is larger than its tensor.
 """
 
+from math import prod
 from typing import Any, Final
 
 import numpy as np
@@ -152,6 +153,8 @@ def receive(backend: Backend, array: Array, promised: Tensor, beside: Tensor) ->
 
 def _place(storage: Storage, values: Tensor) -> Tensor:
     """Values in the source's order, moved to where the pattern has them."""
+    if values.shape[1] != (stored := prod(storage.values_shape)):
+        raise ValueError(f"there are {values.shape[1]} values; expected the pattern's {stored}")
     if storage.slots is None:
         return values
     placed, (slots, repeat) = (

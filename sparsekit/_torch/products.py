@@ -116,6 +116,13 @@ class TensorProduct:
         return product.reshape(*batch, m, dense.shape[-1])
 
 
+def product_with_any_pattern(storage: Storage, values: Tensor, dense: Tensor) -> Tensor:
+    """`A dense`, leaving the operator to count the values, so that no graph depends on that."""
+    values, items = _together(values.reshape(1, -1), dense[None])
+    product: Tensor = custom_ops.spmm(storage.handle, values, items, storage.shape[0], False)
+    return product[0].to(dense.device)
+
+
 def diagonal_of(storage: Storage, values: Tensor) -> Tensor:
     """The main diagonal of each matrix that has this pattern and these `values`."""
     rows, columns = storage.packed.unpack().tocoo().coords

@@ -47,26 +47,34 @@ def test_the_layer_loads_only_states_of_its_own_pattern():
 
 
 @every_torch_device
-def test_the_layer_follows_a_state_that_is_assigned(device):
+@pytest.mark.parametrize("first", ["cpu", "meta"])
+def test_the_layer_follows_a_state_that_is_assigned(first, device):
     saved = nn.SparseLinear(sk.from_dense(5 * np.eye(2)), device=device)
-    layer = nn.SparseLinear(sk.from_dense(np.eye(2)))
+    layer = nn.SparseLinear(sk.from_dense(np.eye(2)), device=first)
     layer.load_state_dict(saved.state_dict(), assign=True)
     assert layer(torch.ones(2, device=device)).tolist() == [5, 5]
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_layers_with_other_patterns_share_one_compiled_graph(rng, mode):
+@pytest.mark.parametrize(
+    ("mode", "counts"), [(torch.inference_mode, [9, 9]), (torch.enable_grad, [9, 20, 31])]
+)
+def test_layers_with_other_patterns_share_one_compiled_graph(rng, mode, counts):
     torch.compiler.reset()
-    for count in range(3):
-        weight = torch.tensor(rng.permutation(np.diag(rng.random(8))), dtype=torch.float32)
+    shapes = torch._dynamo.config.patch(force_parameter_static_shapes=len(set(counts)) == 1)
+    for at, count in enumerate(counts, 1):
+        weight = torch.randn(8, 8) * torch.tensor(rng.permutation(64) < count).view(8, 8)
         block = torch.nn.Sequential(nn.SparseLinear(sk.from_dense(weight)))
         compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
-        with torch.compiler.set_stance("fail_on_recompile" if count else "default"), mode():
+        stance = "fail_on_recompile" if at == len(counts) else "default"
+        with torch.compiler.set_stance(stance), shapes, mode():
             x = torch.randn(2, 8, requires_grad=mode is torch.enable_grad)
             y = compiled(x)
         torch.testing.assert_close(y, x.detach() @ weight.T)
         if x.requires_grad:
             torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0][0], weight.sum(0))
+    block[0].values.data = block[0].values.data[1:]
+    with pytest.raises(ValueError, match=f"expected the pattern's {count}"), shapes:
+        compiled(x)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
