@@ -104,6 +104,9 @@ class Attention(ABC):
     """Whether no token that the mask has no use for can reach `forward`'s results, even from inside
     a listed tile. Otherwise the caller clears such tokens first."""
 
+    is_self_contained = False
+    """Whether results are contiguous, no views, and beyond the reach of `torch.autocast`."""
+
     mask: TiledMask
     """The mask in the tiles that the kernels skip, which may not be those that it came in."""
 

@@ -1,5 +1,7 @@
 """The CPU as a back end. Arrays are NumPy's."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,12 +59,18 @@ class CpuBackend(
         return HostPattern(matrix)
 
     def attention(self, mask: TiledMask) -> Attention:
-        from .attention.launch import CpuAttention  # It loads torch.
-
-        return CpuAttention(mask)
+        return _attention()(mask)
 
     def to_device(self, array: Any) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array if array.ndim else np.atleast_1d(array)
+
+
+@cache
+def _attention() -> Callable[[TiledMask], Attention]:
+    """It loads torch, and an import statement would slow each step of decoding by a twentieth."""
+    from .attention.launch import CpuAttention
+
+    return CpuAttention

@@ -7,8 +7,9 @@ compiles nothing.
 import os
 import random
 import sys
+from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Handles(Generic[Owner]):
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
-        self._owners: WeakValueDictionary[int, Owner] = WeakValueDictionary()
+        self._owners: dict[int, ref[Owner]] = {}  # A WeakValueDictionary is slow for decoding.
 
     def new(self, owner: Owner) -> Any:
         """A tensor that names `owner`, and does not keep it alive. Torch must be loaded."""
@@ -33,7 +34,8 @@ class Handles(Generic[Owner]):
         if torch.is_inference_mode_enabled():  # Autograd must be able to save it later.
             with torch.inference_mode(False):
                 return self.new(owner)
-        self._owners[key := _keys.getrandbits(63)] = owner
+        key = _keys.getrandbits(63)
+        self._owners[key] = ref(owner, partial(self._owners.pop, key))
         handle = torch.from_numpy(np.array([key], np.int64))
         handle.key = key  # Reading the tensor is slower, and a dispatch mode would see it.
         return handle
@@ -41,7 +43,7 @@ class Handles(Generic[Owner]):
     def find(self, handle: Any) -> Owner:
         """What a handle names, or a copy of one."""
         key = handle.key if hasattr(handle, "key") else handle.tolist()[0]
-        if (owner := self._owners.get(key)) is None:
+        if (found := self._owners.get(key)) is None or (owner := found()) is None:
             raise RuntimeError(
                 f"a compiled or saved graph uses {self._kind} that no longer exists; keep a "
                 "reference to it for as long as the graph runs, its backward pass included"

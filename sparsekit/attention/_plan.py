@@ -1,7 +1,7 @@
 """What a mask keeps for each device, and the way from checked tensors to a back end's kernels."""
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,15 +34,15 @@ class Plan:
         if self._mask.is_empty or not q.numel():
             out, lse = new_results(q, v)
             return out.zero_(), lse.fill_(-math.inf)
-        if q.is_cpu and torch.is_autocast_enabled("cpu"):
-            with _without_autocast():
-                return self.forward(q, k, v, scale, device)
         padded_queries = padded_keys = None
         if not kernels.forward_ignores_padding:
             padded_queries, padded_keys = self._padding_of(kernels, q, k)
+        if padded_queries is padded_keys is None and self._is_direct(kernels, q, k, v):
+            return kernels.forward(q, k, v, scale)
         q = self._fold_batch(q, padded_queries)
         k, v = self._fold_batch(k, padded_keys), self._fold_batch(v, padded_keys)
-        out, lse = kernels.forward(q, k, v, scale)
+        with _without_autocast():
+            out, lse = kernels.forward(q, k, v, scale)
         if padded_queries is not None:
             lse = lse.masked_fill(padded_queries[..., 0], -math.inf)
         return self._unfold_batch(out, padded_queries), self._unfold_batch(lse)
@@ -63,28 +63,25 @@ class Plan:
         kernels = self._checked_kernels(device, q, v)
         if self._mask.is_empty or not q.numel():
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        if q.is_cpu and torch.is_autocast_enabled("cpu"):
-            with _without_autocast():
-                return self.backward(q, k, v, out, lse, grad_out, grad_lse, scale, device)
         padded_queries, padded_keys = self._padding_of(kernels, q, k)
-        q, grad_out = (
-            self._fold_batch(q, padded_queries),
-            self._fold_batch(grad_out, padded_queries),
-        )
+        given = (q, k, v, grad_out) if grad_lse is None else (q, k, v, grad_out, grad_lse)
+        if padded_queries is padded_keys is None and self._is_direct(kernels, *given):
+            return kernels.backward(q, k, v, out, lse, grad_out, grad_lse, scale)
+        q, grad_out = (self._fold_batch(each, padded_queries) for each in (q, grad_out))
         k, v = self._fold_batch(k, padded_keys), self._fold_batch(v, padded_keys)
         out, lse = self._fold_batch(out), self._fold_batch(lse)
         if grad_lse is not None:
             grad_lse = self._fold_batch(grad_lse[..., None], padded_queries)[..., 0]
-        dq, dk, dv = kernels.backward(q, k, v, out, lse, grad_out, grad_lse, scale)
+        with _without_autocast():
+            dq, dk, dv = kernels.backward(q, k, v, out, lse, grad_out, grad_lse, scale)
         dk, dv = self._unfold_batch(dk, padded_keys), self._unfold_batch(dv, padded_keys)
         return self._unfold_batch(dq, padded_queries), dk, dv
 
     def _kernels_on(self, device: str) -> tuple[Backend, Attention]:
         backend = get_backend(device)
         if (kernels := self._kernels.get(backend)) is None:
-            kernels = self._kernels[backend] = backend.require(AttentionBackend).attention(
-                self._mask
-            )
+            kernels = backend.require(AttentionBackend).attention(self._mask)
+            self._kernels[backend] = kernels
         return backend, kernels
 
     def _checked_kernels(self, device: str, q: Tensor, v: Tensor) -> Attention:
@@ -101,6 +98,12 @@ class Plan:
                 f"{kernels.max_head_dim}. Use more and smaller heads"
             )
         return kernels
+
+    def _is_direct(self, kernels: Attention, *operands: Tensor) -> bool:
+        """Whether operands without padding can go to the kernels as they are, and results back."""
+        return (
+            kernels.is_self_contained and self._batch == 1 and not any(map(Tensor.is_neg, operands))
+        )
 
     def _padding_of(
         self, kernels: Attention, q: Tensor, k: Tensor
@@ -128,8 +131,7 @@ class Plan:
 
     def _fold_batch(self, tensor: Tensor, padding: Tensor | None = None) -> Tensor:
         """Back ends know masks by head alone, so batch items with their own become more heads."""
-        if tensor.is_neg():
-            tensor = tensor.resolve_neg()
+        tensor = tensor.resolve_neg()
         if self._batch > 1:
             tensor = tensor.flatten(0, 1)[None]
         return tensor if padding is None else torch.where(padding, 0, tensor)
@@ -173,4 +175,5 @@ def _find_padding(mask: TiledMask, axis: int, groups: int, device: torch.device)
 
 def _without_autocast() -> AbstractContextManager[Any]:
     """Autocast would narrow the products of a back end that computes with torch."""
-    return torch.autocast("cpu", enabled=False)
+    is_on = torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=False) if is_on else nullcontext()

@@ -25,6 +25,7 @@ TORCH_NAMES = [
     "_C._are_functorch_transforms_active",
     "_C._len_torch_dispatch_stack",
     "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._dynamo.guards._empty_strided_cpu",
     "_foreach_copy_",
 ]
 # Numba needs these names itself, so they are gone only while sparsekit looks for them.
@@ -110,6 +111,7 @@ def test_products_need_none_of_torchs_names(path, monkeypatch):
         assert torch_internals.may_hook_saved_tensors()
     torch_internals.copy_each([copy := torch.zeros(2)], [x])
     assert copy.equal(x)
+    assert torch_internals.allocator((2, 3), x.dtype, x.device)().stride() == (3, 1)
 
 
 def test_private_names_are_used_nowhere_else():

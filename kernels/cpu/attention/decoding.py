@@ -32,7 +32,7 @@ from ...runtime.simd import (
     zeros,
 )
 from ...runtime.team import Work, fork
-from .operands import Tiles, kept_bits, plane_of, read_tokens
+from .operands import Tiles, kept_bits, plane_of, pointer_at, read_tokens
 
 DECODING_KEYS: Final = 32
 """How many keys `decode` takes at a time: they stay in L1, and `kept_bits` gives their mask."""
@@ -43,27 +43,18 @@ _SUM_REGISTERS: Final = min(256 // REGISTER_BYTES, 8)
 
 
 @parallel
-def decode(
-    work: Work,
-    scratch: Buffer,
-    tiles: Any,
-    band: Any,
-    members: int,
-    parts: int,
-    scale: float,
-    q: tuple[int, ...],
-    k: Any,
-    v: Any,
-    out: Buffer,
-    lse: Buffer,
-) -> None:
+def decode(work: Work, scratch: Buffer, tiles: Any, scale: float, numbers: tuple[int, ...]) -> None:
     """Attention for one block row of a few queries, under `tiles`, or if that is None a `band`.
 
     A group is `members` query heads, with one plane and one key head, and a unit is one of the
     `parts` of a group's keys. `scratch` has room for each unit's `_partial`, and then a share for
-    each task. With more than one part, it is `merge` that writes `out` and `lse`.
+    each task. With more than one part, it is `merge` that writes `out` and `lse`. All the
+    integers and addresses come in one tuple, which Numba takes fastest.
     """
     task, tasks = fork(work)
+    band, (members, parts) = numbers[:2], numbers[2:4]
+    out, lse = pointer_at(numbers[4], raw(scratch)), pointer_at(numbers[5], raw(scratch))
+    q, k, v = numbers[6:16], numbers[16:26], numbers[26:]
     (batch, heads, queries, dim), (_, kv_heads, length, value_dim) = q[:4], v[:4]
     rows, units = members * queries, batch * heads // members * parts
     shared = units * rows * (value_dim + 2)
@@ -100,15 +91,15 @@ def decode(
                     target = shift(sums, row * value_dim)
                     _add_weighted(target, carry, weights, kept, values, count, value_dim)
         if parts == 1:
-            _merge_group(scratch, unit, 1, rows, out, lse)
+            _merge_group(scratch, unit, 1, rows, value_dim, out, lse)
 
 
 @compiled
 def merge(scratch: Buffer, members: int, parts: int, out: Buffer, lse: Buffer) -> None:
     """Write `out` and `lse` from the parts that `decode` has left in `scratch`."""
-    batch, heads, queries = lse.shape
+    batch, heads, queries, value_dim = out.shape
     for group in range(batch * heads // members):
-        _merge_group(scratch, group, parts, members * queries, out, lse)
+        _merge_group(scratch, group, parts, members * queries, value_dim, raw(out), raw(lse))
 
 
 @inlined
@@ -120,9 +111,8 @@ def _partial(scratch: Buffer, unit: int, rows: int, value_dim: int) -> tuple[Any
 
 @inlined
 def _merge_group(
-    scratch: Buffer, group: int, parts: int, rows: int, out: Buffer, lse: Buffer
+    scratch: Buffer, group: int, parts: int, rows: int, value_dim: int, out: Buffer, lse: Buffer
 ) -> None:
-    value_dim = out.shape[3]
     for row in range(rows):
         sums, peaks, totals = _partial(scratch, group * parts, rows, value_dim)
         for unit in range(group * parts + 1, (group + 1) * parts):
@@ -132,10 +122,10 @@ def _merge_group(
             peaks[row], totals[row] = peak, carry * totals[row] + weight * more_totals[row]
             for at in range(row * value_dim, (row + 1) * value_dim):
                 sums[at] = carry * sums[at] + weight * more_sums[at]
-        raw(lse)[group * rows + row] = peaks[row] + math.log(totals[row])
+        lse[group * rows + row] = peaks[row] + math.log(totals[row])
         if not totals[row]:
             totals[row] = 1
-        divisor, target = totals[row], shift(raw(out), group * rows * value_dim)
+        divisor, target = totals[row], shift(out, group * rows * value_dim)
         for at in range(row * value_dim, (row + 1) * value_dim):
             target[at] = sums[at] / divisor
 

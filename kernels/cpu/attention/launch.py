@@ -2,7 +2,8 @@
 
 import math
 import sys
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from typing import Final
 
 import numpy as np
@@ -14,6 +15,7 @@ from ...masks import BandMask, Bits, TiledMask, transposed
 from ...optional import Attention
 from ...runtime.pool import get_num_threads, task_count
 from ...runtime.simd import REGISTER_BYTES
+from ...runtime.torch_internals import allocator
 from . import decoding
 from . import kernels as attention
 from .operands import Strided, Tiles
@@ -32,7 +34,7 @@ class CpuAttention(Attention):
 
     dtypes = ("float32", "float64", "bfloat16")
     max_head_dim = sys.maxsize
-    forward_ignores_padding = True
+    forward_ignores_padding = is_self_contained = True
 
     def __init__(self, mask: TiledMask) -> None:
         self.mask = mask if mask.block_size % _BEST_TILE else mask.retiled(_BEST_TILE)
@@ -101,20 +103,14 @@ class CpuAttention(Attention):
             kept = min(mask.stop + own[2] - 1, keys[2]) - max(mask.start, 0)
         else:
             tiles, band, kept = self._for_decoding, (0, 0), self._longest_row
-        cut = _cut(own[:4], keys[1], values[3], mask.planes, -(-kept // _BEST_TILE))
-        tasks, members, parts, size, out_shape, lse_shape = cut
-        dtype = np.float64 if own[9] == 8 else np.float32
-        scratch, out, lse = (
-            np.empty(size, dtype),
-            np.empty(out_shape, dtype),
-            np.empty(lse_shape, dtype),
-        )
-        decoding.decode(
-            tasks, scratch, tiles, band, members, parts, scale, own, keys, values, out, lse
-        )
+        cut = _cut(own[:4], own[9], keys[1], values[3], mask.planes, -(-kept // _BEST_TILE))
+        tasks, members, parts, new_scratch, new_out, new_lse = cut
+        scratch, out, lse = new_scratch(), new_out(), new_lse()
+        numbers = *band, members, parts, out.data_ptr(), lse.data_ptr(), *own, *keys, *values
+        decoding.decode(tasks, scratch, tiles, scale, numbers)
         if parts > 1:
-            decoding.merge(scratch, members, parts, out, lse)
-        return torch.from_numpy(out), torch.from_numpy(lse)
+            decoding.merge(scratch, members, parts, out.numpy(), lse.numpy())
+        return out, lse
 
     @cached_property
     def _longest_row(self) -> int:
@@ -157,9 +153,9 @@ def _share(
 
 @lru_cache(256)
 def _cut(
-    q: tuple[int, ...], kv_heads: int, value_dim: int, planes: int, tiles: int
-) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...]]:
-    """For `decoding.decode`: tasks, members, parts, the scratch's size, and the results' shapes.
+    q: tuple[int, ...], itemsize: int, kv_heads: int, value_dim: int, planes: int, tiles: int
+) -> tuple[int, int, int, Callable[[], np.ndarray], Callable[[], Tensor], Callable[[], Tensor]]:
+    """For `decoding.decode`: tasks, members, parts, and what makes the scratch, `out` and `lse`.
 
     Threads share a long row of keys in parts, whose number depends on the problem alone.
     """
@@ -171,7 +167,9 @@ def _cut(
     tasks = min(task_count(groups * rows * keys * (dim + value_dim) // 8), groups * parts)
     for_a_task = decoding.DECODING_KEYS * (1 + dim + value_dim) + rows * dim
     size = groups * parts * rows * (value_dim + 2) + tasks * for_a_task
-    return tasks, members, parts, size, (*q[:3], value_dim), q[:3]
+    dtype, cpu = torch.float64 if itemsize == 8 else torch.float32, torch.device("cpu")
+    new_out, new_lse = allocator((*q[:3], value_dim), dtype, cpu), allocator(q[:3], dtype, cpu)
+    return tasks, members, parts, partial(np.empty, size, f"f{dtype.itemsize}"), new_out, new_lse
 
 
 def _panel_lanes(q: Tensor) -> int:
@@ -187,9 +185,7 @@ def _tiles(mask: TiledMask, bits: Bits) -> Tiles:
 
 def _readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy, that `_strided` can describe."""
-    is_readable = (
-        tensor.stride()[3] == 1 and tensor.data_ptr()
-    )  # Torch's lazy zeros have no memory.
+    is_readable = tensor.stride()[3] == 1 and tensor.data_ptr()  # Lazy zeros have no memory.
     return tensor if is_readable else tensor.new_empty(tensor.shape).copy_(tensor)
 
 

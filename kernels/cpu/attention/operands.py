@@ -46,11 +46,11 @@ def read_tokens(
     is_bfloat16 = itemsize == 2
     like, lanes = zeros(spare, lanes_in(spare, 1)), lanes_in(spare, 1)
     if not (copies or is_bfloat16) and by_token == dim:
-        return _pointer(address, spare)
+        return pointer_at(address, spare)
     for i in range(count):
         source, target = address + i * by_token * itemsize, shift(spare, i * dim)
         # The hardware does not foresee tokens that lie a page apart.
-        ahead = _pointer(source + 8 * by_token * itemsize, spare)
+        ahead = pointer_at(source + 8 * by_token * itemsize, spare)
         for at in range(0, dim >> is_bfloat16, lanes):
             prefetch(ahead, at, lanes)
         if is_bfloat16:
@@ -58,7 +58,7 @@ def read_tokens(
                 target[j] = _bfloat16(source, j)
         else:
             for at in range(0, dim, lanes):
-                store(target, at, load(_pointer(source, spare), at, like, dim - at), dim - at)
+                store(target, at, load(pointer_at(source, spare), at, like, dim - at), dim - at)
     return spare
 
 
@@ -101,7 +101,7 @@ def kept_bits(tiles: Tiles, kind: int, first: int, row: int) -> Any:
 
 
 @operation(lambda address, like: like)
-def _pointer(e: Emitter, kind: Kind, address: Typed, like: Typed) -> Any:
+def pointer_at(e: Emitter, kind: Kind, address: Typed, like: Typed) -> Any:
     """An address as a pointer of the same type as `like`."""
     return e.builder.inttoptr(e.index(address), like[1].type)
 

@@ -114,6 +114,7 @@ class CudaAttention(Attention):
 
     dtypes = "float32", "bfloat16", "float16"
     max_head_dim = 256
+    is_self_contained = True
 
     def __init__(
         self, mask: TiledMask, device: torch.device, fixed_tiles: tuple[AttentionTile, ...] = ()
