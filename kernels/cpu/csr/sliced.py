@@ -188,8 +188,10 @@ def spmm(registers: int) -> Callable[..., None]:
                 i, i_step, moved, v, v_step, index, value = locate(
                     kinds[at >> 3], at & 7, width, length, index, value
                 )
-                # Operands are fetched about a slice ahead.
-                lead = 32 if i_step == 1 else width * SLICE
+                # Operands are fetched some 50 entries ahead, which may be in the next slice.
+                lead = 32 if i_step == 1 else 8 if width < 8 else 4 if width < 16 else 2
+                if i_step > 1 and (at & 7) + lead >= SLICE:
+                    lead += (width - 1) * SLICE
                 coming = first + order[min(at + 4, last - 1)]
                 # A slice's rows share their lines of values, so each row fetches a different one.
                 prefetch(values, v + AHEAD + (at & 7) * (SLICE - 1), 1)
