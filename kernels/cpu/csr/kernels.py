@@ -33,7 +33,8 @@ def spmv_for(scaled: bool) -> Callable[..., None]:
         values, columns, starts = raw(A)
         first, last = first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)
         running, shortest = running_sums(raw(out)), shortest_chunked(starts, first, last, tasks)
-        last_chunk = min(max(starts[m], 0), stored) - CHUNK  # Unused room may hold any indices.
+        # Rows that end by here can be read beyond. What follows the last row may be anything.
+        roomy = min(max(starts[m], 0), stored) - 2 * CHUNK
         for j in range(k):
             source, target = shift(raw(x), j * n), shift(raw(out), j * m)
             stop = np.int64(starts[first])
@@ -41,7 +42,7 @@ def spmv_for(scaled: bool) -> Callable[..., None]:
                 raise IndexError
             for row in range(first, last):
                 entry, stop, result = stop, np.int64(starts[row + 1]), zero(target)
-                if entry + shortest <= stop <= last_chunk:
+                if entry + shortest <= stop <= roomy:
                     while entry < stop:
                         prefetch(values, entry + AHEAD, 1)
                         prefetch(columns, entry + 2 * AHEAD, 1)
@@ -52,21 +53,22 @@ def spmv_for(scaled: bool) -> Callable[..., None]:
                             running[i] = result
                         entry += CHUNK
                     result = running[stop - entry + CHUNK - 1]
+                elif entry < stop <= roomy:  # Under two chunks, and the exit will be predicted.
+                    prefetch(values, entry + AHEAD, 1)
+                    prefetch(columns, entry + 2 * AHEAD, 1)
+                    if any_outside(columns, entry, n) or any_outside(columns, entry + CHUNK, n):
+                        raise IndexError
+                    for i in range(2 * CHUNK):
+                        result += values[entry + i] * source[columns[entry + i]]
+                        if i + 1 == stop - entry:
+                            break
                 else:
                     if stop < entry or stop > stored:
                         raise IndexError
-                    prefetch(values, entry + AHEAD, 1)
-                    prefetch(columns, entry + 2 * AHEAD, 1)
-                    while entry + 2 <= stop:
-                        a, b = columns[entry], columns[entry + 1]
-                        if outside(a, n) or outside(b, n):
+                    for at in range(entry, stop):
+                        if outside(columns[at], n):
                             raise IndexError
-                        result = result + values[entry] * source[a] + values[entry + 1] * source[b]
-                        entry += 2
-                    if entry < stop:
-                        if outside(columns[entry], n):
-                            raise IndexError
-                        result += values[entry] * source[columns[entry]]
+                        result += values[at] * source[columns[at]]
                 if scaled:
                     blend(target, row, result, alpha, beta, 1)
                 else:
