@@ -16,20 +16,30 @@ from sparsekit.kernels.optional import BlockBackend
 from sparsekit.kernels.runtime.blas import serial_blas
 
 from .. import _arguments
-from .._monitor import monitored
+from .._monitor import Monitor, monitored
+from .._result import Status
 from .._rows import cast
 from .._scaling import norm, scale_by
-from .._systems.rectangular import Adjoint, Centred, Rectangular, as_rectangular
+from .._systems.rectangular import (
+    Adjoint,
+    Centred,
+    Product,
+    Rectangular,
+    StreamedRectangular,
+    as_rectangular,
+)
 from .dense import Dense
-from .driver import AIM, Pairs, Problem, search
+from .driver import AIM, Outcome, Pairs, Problem, search
 from .eigsh import phases
 from .lanczos import Lanczos, Transform, has_room
 from .result import SvdResult
-from .space import Space
+from .space import EPS, Space
 from .wanted import Wanted
 
 # Eight doubles fill a cache line, so a product with them costs little more than with one.
 _WIDTH: Final = 8
+# Wider blocks take more products, but fewer passes over a file.
+_STREAMED_WIDTH: Final = 32
 # The elements of a block on the long side, unless it has no more than `_WIDTH` vectors.
 _MOST_ELEMENTS: Final = 1 << 25
 
@@ -81,7 +91,7 @@ def svds(
     """
     backend = get_backend(_arguments.device_for(A, device)).require(BlockBackend)
     matrix, mean, offset = as_rectangular(A, backend), None, 0.0
-    m, n = matrix.shape
+    (m, n), is_streamed = matrix.shape, isinstance(matrix, StreamedRectangular)
     if (k := _arguments.count("k", k, 1)) > min(m, n):
         raise ValueError(f"k is {k}; expected at most {min(m, n)}, since A has shape {(m, n)}")
     with (
@@ -92,11 +102,8 @@ def svds(
             matrix = Centred(matrix)
             mean, offset = backend.to_host(matrix.means).copy(), m**0.5 * norm(matrix.means)
             mean = scale_by(mean, -matrix.power).astype(matrix.given)
-        problem = _Triplets(matrix if m >= n else Adjoint(matrix), backend, offset)
-        gram = _Gram(problem, Wanted(k, "LA"))
-        is_large = has_room(min(m, n), k, _WIDTH)
-        method = Lanczos(gram, _WIDTH) if is_large else Dense(gram.space, gram.apply, gram.wanted)
-        pairs, status, name = search(problem, method, monitor)
+        problem = _Triplets(matrix if m >= n else Adjoint(matrix), backend, offset, is_streamed)
+        pairs, status, name = _search(problem, k, monitor)
         residuals = problem.relative_residuals(pairs)
         s = scale_by(pairs.values, -matrix.power).astype(np.finfo(matrix.given).dtype)
     partners = problem.long.empty(0) if pairs.partners is None else pairs.partners
@@ -107,36 +114,72 @@ def svds(
     return SvdResult(residuals, status, monitor.steps, name, U, s, Vh, mean)._checked(check)
 
 
+def _search(problem: "_Triplets", k: int, monitor: Monitor) -> Outcome:
+    """By the products that take fewest passes, and again by true ones if those were too rough."""
+
+    def by(multiply: Product) -> Outcome:
+        gram = _Gram(problem, Wanted(k, "LA"), multiply)
+        fits = problem.is_lean or _STREAMED_WIDTH * problem.long.n <= _MOST_ELEMENTS
+        for width in (_STREAMED_WIDTH, _WIDTH) if problem.is_streamed and fits else (_WIDTH,):
+            if has_room(problem.space.n, k, width):
+                return search(problem, Lanczos(gram, width), monitor)
+        return search(problem, Dense(gram.space, gram.apply, gram.wanted), monitor)
+
+    if squared := problem.A.squared(False):
+        problem.is_lean = True
+        pairs, status, _ = outcome = by(squared)
+        # Residuals cannot show that a vector is missing, for which rounding has put in another.
+        noise = (AIM + EPS * problem.long.n**0.5) * problem.size**2
+        is_sure = status is Status.CONVERGED and noise <= monitor.rtol * pairs.values[-1] ** 2
+        if is_sure or monitor.is_spent:
+            return outcome if is_sure else outcome._replace(status=Status.ITERATION_LIMIT)
+        del pairs, outcome
+        problem.is_lean = False
+    return by(problem.A.multiply_gram)
+
+
 class _Triplets(Problem):
     """Those of a tall `A`, from whose products something of size `offset` has been cancelled."""
 
-    def __init__(self, A: Rectangular, backend: BlockBackend, offset: float) -> None:
+    def __init__(
+        self, A: Rectangular, backend: BlockBackend, offset: float, is_streamed: bool
+    ) -> None:
         super().__init__(Space(backend, A.shape[1], A.dtype), A.asymmetry)
         self.A, self.long, self.size = A, Space(backend, A.shape[0], A.dtype), offset
+        self.is_streamed, self.is_lean = is_streamed, False
+        """While lean, steps hold no long block, and `A V` becomes `U` in place.
+
+        `A v − s u` is then only rounding, unless `s` is too small for a squared matrix anyway.
+        """
 
     def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         space, long = self.space, self.long
         space.orthonormalise(vectors, 0)
         images = self._images(self.A.multiply, vectors, long)
-        U = long.join(images)
+        U = images if self.is_lean else long.join(images)
         left, s, right = np.linalg.svd(long.orthonormalise(U, 0))
         left, s, right = left[:, : wanted.k], s[: wanted.k], right[: wanted.k].conj().T
         long.backend.combine(U[: len(s)], U, left)
-        long.backend.combine(images[: len(s)], images, right)
-        U, V = U[: len(s)], space.combined(vectors, right)
+        U, V, residuals = U[: len(s)], space.combined(vectors, right), np.zeros(len(s))
+        if not self.is_lean:
+            long.backend.combine(images[: len(s)], images, right)
+            residuals = long.misses(images[: len(s)], s, U)
+        del images
         backs = self._images(self.A.multiply_adjoint, U, space)
-        residuals = np.maximum(long.misses(images[: len(s)], s, U), space.misses(backs, s, V))
+        residuals = np.maximum(residuals, space.misses(backs, s, V))
         self.size = max(self.size, s[0])
         return Pairs(s, V, residuals, np.full(len(s), self.size), U)
 
-    def _images(self, multiply: Any, vectors: Array, space: Space) -> Array:
+    def _images(self, multiply: Product, vectors: Array, space: Space) -> Array:
+        if self.is_streamed:  # in one pass, and with no copy
+            return cast(multiply(vectors.T).T, self.A.dtype)
         images = space.empty(len(vectors))
         self.apply(multiply, vectors, images)
         return images
 
-    def apply(self, multiply: Any, x: Array, out: Array) -> None:
+    def apply(self, multiply: Product, x: Array, out: Array) -> None:
         """`out` = what `multiply` makes of the vectors as columns, so many at a time as fit."""
-        most = max(_WIDTH, _MOST_ELEMENTS // self.long.n)
+        most = max(_WIDTH, len(x) if self.is_lean else _MOST_ELEMENTS // self.long.n)
         for start in range(0, len(x), most):
             out[start : start + most] = multiply(cast(x[start : start + most].T, self.A.dtype)).T
 
@@ -144,12 +187,12 @@ class _Triplets(Problem):
 class _Gram(Transform):
     """`Aᴴ A`."""
 
-    def __init__(self, problem: _Triplets, wanted: Wanted) -> None:
+    def __init__(self, problem: _Triplets, wanted: Wanted, multiply: Product) -> None:
         super().__init__(problem, wanted, 2 * problem.A.work / _WIDTH)
-        self._problem = problem
+        self._problem, self._multiply = problem, multiply
 
     def apply(self, x: Array, out: Array) -> None:
-        self._problem.apply(self._problem.A.multiply_gram, x, out)
+        self._problem.apply(self._multiply, x, out)
 
     def theta(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(values**2)

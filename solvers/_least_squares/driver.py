@@ -19,9 +19,9 @@ from .._result import Status
 from .._rows import copy_of, double_of
 from .._scaling import rounding_for
 from .._systems.base import Action
-from .._systems.rectangular import Rectangular, SparseRectangular
+from .._systems.rectangular import Rectangular, SparseRectangular, StreamedRectangular
 from .lsmr import Residual, lsmr
-from .normal import NormalEquations
+from .normal import DenseEquations, NormalEquations, SparseEquations
 
 # Columns whose norms differ by less are left alone, which gives the solution of least norm.
 _WORTH_SCALING: Final = 4
@@ -67,9 +67,11 @@ class LeastSquares:
         is_scaled = m >= n and largest > _WORTH_SCALING * norms.min(initial=largest)
         squares = (norms if is_scaled else np.full(n, largest)) ** 2
         self.scaling = Diagonal(A.backend, 1 / squares, self.dtype)
-        self.normal = (
-            NormalEquations(A, damp, squares) if isinstance(A, SparseRectangular) else None
-        )
+        self.normal: NormalEquations | None = None
+        if isinstance(A, SparseRectangular):
+            self.normal = SparseEquations(A, damp, squares)
+        elif isinstance(A, StreamedRectangular):
+            self.normal = DenseEquations(A, damp, squares)
         self.rounding = max(A.noise, rounding_for(A.asymmetry))
         speeds, moved = A.backend.speeds, (3 * A.work + 5 * m + 18 * n) * self.dtype.itemsize
         self.step_seconds = 25 * speeds.call_seconds + moved / speeds.bytes_per_second

@@ -4,10 +4,12 @@ They square the condition number, but only steer: the residuals come from `A` it
 to a run, that is refinement by the corrected seminormal equations.
 """
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from numpy.typing import NDArray
 
@@ -17,7 +19,7 @@ from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
 from .._direct import Cost, Factors, analyse, estimate
 from .._direct.memory import fits
 from .._rows import adopted
-from .._systems.rectangular import SparseRectangular
+from .._systems.rectangular import Rectangular, SparseRectangular, StreamedRectangular
 
 # This part of the diagonal keeps a singular matrix definite, and rounding out of its null space.
 _SHIFT: Final = 1e-12
@@ -31,30 +33,26 @@ class NormalEquations:
     For a wide `A` with no damping it is `A Aᴴ`, which keeps `x` out of the null space.
     """
 
-    def __init__(self, A: SparseRectangular, damp: float, squares: NDArray[Any]) -> None:
+    def __init__(self, A: Rectangular, damp: float, squares: NDArray[Any]) -> None:
         self._A, self._shift = A, max(_SHIFT, A.noise)
         self._diagonal = damp**2 + self._shift * squares
         self.is_wide = A.shape[0] < A.shape[1] and not damp
         self.noise = A.noise / (1 if self.is_wide else self._shift**0.5)
         """What the rounding of `Aᴴ r` may come to in the factors' norm, for `r` of norm 1."""
-        self._sides = (A.adjoint_entries, A.entries)[:: -1 if self.is_wide else 1]
+        self._factors: Factors | None = None
 
     @property
     def is_factored(self) -> bool:
         """Whether the factors have been made."""
-        return vars(self).get("_factors") is not None
+        return self._factors is not None
 
     def costs_under(self, seconds: float) -> bool:
-        """By ever dearer estimates, each made only if the last one leaves hope."""
-        n, speeds = self._sides[0].shape[0], self._A.backend.speeds
-        forming = _TERM_COST * 12 * self._terms / speeds.bytes_per_second + 5e-7 * n
-        if forming > seconds or not fits(40 * min(self._terms, n**2)):
-            return False
-        return self._cost.seconds < seconds and fits(self._cost.bytes / 3)
+        """Whether making the factors would take less."""
+        return self.is_factored
 
     def factor(self) -> bool:
         """Make the factors, and tell whether there was room for them."""
-        return self.is_factored or (self.costs_under(np.inf) and self._factors is not None)
+        return self.is_factored
 
     def apply(self, x: Any, out: Any, against: Any = None) -> Any:
         A, backend, factors = self._A, self._A.backend, self._factors
@@ -72,6 +70,61 @@ class NormalEquations:
         solved = self._factors.solve(self._A.backend.fetch(b)[0])
         return self._A.multiply_adjoint(self._A.backend.to_device(solved))[None]
 
+    def _added(self, diagonal: NDArray[Any]) -> NDArray[Any]:
+        """To the `diagonal` of the product."""
+        if not self.is_wide:
+            return np.asarray(self._diagonal)
+        return np.asarray(self._shift * np.where(diagonal.real, diagonal.real, 1))
+
+
+class DenseEquations(NormalEquations):
+    """From a streamed matrix's Gram matrix, in whose memory they are factored at once."""
+
+    def __init__(self, A: StreamedRectangular, damp: float, squares: NDArray[Any]) -> None:
+        super().__init__(A, damp, squares)
+        if A.gram is not None and A.is_wide == self.is_wide:
+            gram, A.gram = A.gram, None
+            np.fill_diagonal(gram, gram.diagonal() + self._added(gram.diagonal()))
+            with suppress(np.linalg.LinAlgError):
+                self._factors = _Cholesky(gram)
+
+
+class _Cholesky(Factors):
+    def __init__(self, lower: NDArray[Any]) -> None:
+        self._factor = scipy.linalg.cho_factor(lower, True, overwrite_a=True, check_finite=False)
+        self.is_real, self.perturbed = lower.dtype.kind != "c", False
+
+    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+        x = scipy.linalg.cho_solve(
+            self._factor, (b.conj() if transposed else b).T, check_finite=False
+        )
+        return np.ascontiguousarray(x.T.conj() if transposed else x.T)
+
+
+class SparseEquations(NormalEquations):
+    """Formed and factored when that pays."""
+
+    def __init__(self, A: SparseRectangular, damp: float, squares: NDArray[Any]) -> None:
+        super().__init__(A, damp, squares)
+        self._algebra, self._has_room = A.algebra, True
+        self._sides = (A.adjoint_entries, A.entries)[:: -1 if self.is_wide else 1]
+
+    def costs_under(self, seconds: float) -> bool:
+        """By ever dearer estimates, each made only if the last one leaves hope."""
+        n, speeds = self._sides[0].shape[0], self._A.backend.speeds
+        forming = _TERM_COST * 12 * self._terms / speeds.bytes_per_second + 5e-7 * n
+        if forming > seconds or not fits(40 * min(self._terms, n**2)):
+            return False
+        return self._cost.seconds < seconds and fits(self._cost.bytes / 3)
+
+    def factor(self) -> bool:
+        if not self.is_factored and self._has_room and self.costs_under(np.inf):
+            try:
+                self._factors = analyse(self._matrix).factor(self._matrix)
+            except MemoryError:
+                self._has_room = False
+        return self.is_factored
+
     @cached_property
     def _terms(self) -> float:
         lengths = np.diff(self._A.backend.to_host(self._sides[1].indptr)).astype(float)
@@ -79,20 +132,11 @@ class NormalEquations:
 
     @cached_property
     def _matrix(self) -> HostMatrix:
-        algebra = self._A.algebra
+        algebra = self._algebra
         product = host.canonical(algebra.get(algebra.multiply(*self._sides)), self._A.dtype)
-        diagonal = self._diagonal
-        if self.is_wide:
-            diagonal = self._shift * np.where(squares := product.diagonal().real, squares, 1)
+        diagonal = self._added(product.diagonal())
         return product + csr_array(scipy.sparse.diags_array(diagonal))
 
     @cached_property
     def _cost(self) -> Cost:
         return estimate(self._matrix, symmetric=True)
-
-    @cached_property
-    def _factors(self) -> Factors | None:
-        try:
-            return analyse(self._matrix).factor(self._matrix)
-        except MemoryError:
-            return None

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from numpy.typing import NDArray
 
@@ -16,6 +17,9 @@ from sparsekit._core.extras import is_sparse_tensor, is_tensor
 from sparsekit._core.operator import Operator
 from sparsekit._core.products import as_operator_if_needed
 from sparsekit._core.validation import admitted, check_on_all_threads
+from sparsekit.files._streaming import products
+from sparsekit.files._streaming.matrix import StreamedMatrix
+from sparsekit.files._streaming.view import View
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays, ResidentAlgebra, StoredMatrix, algebra_of
 from sparsekit.kernels.arrays import Array
@@ -29,6 +33,10 @@ from .matrix_free import takes_blocks
 
 # Random vectors whose images give the columns' norms to within about a third.
 _PROBES: Final = 32
+# A Gram matrix may take this share of a file's budget, and have so many elements for each entry.
+_GRAM_SHARE, _GRAM_ELEMENTS = 0.8, 100
+
+Product = Callable[[Array], Array]
 
 
 class Rectangular(ABC):
@@ -65,6 +73,13 @@ class Rectangular(ABC):
     def multiply_gram(self, dense: Array) -> Array:
         """`Aᴴ A dense`."""
         return self.multiply_adjoint(self.multiply(dense))
+
+    def squared(self, adjoint: bool) -> Product | None:
+        """A way to `Aᴴ A dense`, or to `A Aᴴ dense`, that saves passes over a file.
+
+        Its rounding errors may be those of `‖A‖²`, however small the product is.
+        """
+        return None
 
     def column_means(self) -> Array:
         """On the device."""
@@ -134,7 +149,7 @@ class SparseRectangular(Rectangular):
 
 
 class HostRectangular(Rectangular):
-    """A dense matrix, a streamed one or a linear operator. It multiplies on the host."""
+    """A dense matrix, a linear operator, or a streamed matrix of extreme values."""
 
     def __init__(self, backend: Backend, A: Any) -> None:
         super().__init__(backend, A.shape, getattr(A, "dtype", None) or np.float64)
@@ -182,6 +197,64 @@ class HostRectangular(Rectangular):
             raise ValueError("A.rmatvec is not the conjugate transpose of A.matvec; correct it")
 
 
+class StreamedRectangular(Rectangular):
+    """A matrix on disk. One pass at the start finds its scale, and its Gram matrix if that fits.
+
+    Blocks may be in Fortran's order, which is that of a basis, so that long ones need no copy.
+    """
+
+    def __init__(self, backend: Backend[Array, Any], A: StreamedMatrix) -> None:
+        super().__init__(backend, A.shape, A.dtype)
+        self._A, self._view, self.is_wide = A, A._view, A.shape[0] < A.shape[1]
+        self.gram: NDArray[Any] | None = None
+        """The lower triangle of `Aᴴ A`, or of `A Aᴴ` if `is_wide`, in Fortran's order."""
+        size, budget = min(A.shape) ** 2, self._view.budget
+        entries = sum(tile.lines.entries for tile in self._view.tiles)
+        if 0 < size <= min(_GRAM_SHARE * budget / self.dtype.itemsize, _GRAM_ELEMENTS * entries):
+            upper, self._sums = products.gram(self._view.T if self.is_wide else self._view)
+            self.gram = upper.T if self.is_wide else np.conjugate(upper, out=upper).T
+        squares = self.column_norms() ** 2 if self.gram is None else self.gram.diagonal().real
+        largest = squares.max(initial=0) ** 0.5
+        self.is_tame = 0 < largest < np.inf and not taming_exponent(largest, self.dtype)
+
+    def multiply(self, dense: Array) -> Array:
+        return self.backend.to_device(self._product(self._view, self.backend.to_host(dense)))
+
+    def multiply_adjoint(self, dense: Array) -> Array:
+        product = self._product(self._view.T, self.backend.to_host(dense).conj())
+        return self.backend.to_device(product.conj())
+
+    def squared(self, adjoint: bool) -> Product | None:
+        view = self._view.T if adjoint else self._view
+
+        def product(dense: Array) -> Array:
+            x = self.backend.to_host(dense)
+            if self.gram is not None:
+                name = "hemm" if self.dtype.kind == "c" else "symm"
+                y = scipy.linalg.get_blas_funcs(name, (self.gram,))(1, self.gram, x, lower=True)
+            else:  # A Aᴴ is the conjugate of the transpose's Aᴴ A.
+                y = products.multiply_gram(view, x.conj() if adjoint else x)
+                y = y.conj() if adjoint else y
+            return self.backend.to_device(y)
+
+        saves = self.gram is not None or view.has_whole_rows
+        return product if saves and adjoint == self.is_wide else None
+
+    def _product(self, view: View, dense: NDArray[Any]) -> NDArray[Any]:
+        self.gram = None  # It has served, and the pass needs the budget.
+        return products.multiply(view, dense, order="F")
+
+    def column_means(self) -> Array:
+        is_known = self.gram is not None and not self.is_wide
+        return self.backend.to_device((self._sums if is_known else self._A.sum(0)) / self.shape[0])
+
+    def column_norms(self) -> NDArray[Any]:
+        if self.gram is not None and not self.is_wide:
+            return np.asarray(np.sqrt(self.gram.diagonal().real))
+        _, sums, squares = self._A._moments(0)
+        return np.asarray(np.sqrt(squares + abs(sums) ** 2 / max(1, self.shape[0])))
+
+
 class _View(Rectangular):
     """A matrix whose products are made of those of `A`."""
 
@@ -201,6 +274,9 @@ class Adjoint(_View):
 
     def multiply_adjoint(self, dense: Array) -> Array:
         return self._A.multiply(dense)
+
+    def squared(self, adjoint: bool) -> Product | None:
+        return self._A.squared(not adjoint)
 
 
 class Centred(_View):
@@ -222,6 +298,18 @@ class Centred(_View):
         product -= means * sums
         return product
 
+    def squared(self, adjoint: bool) -> Product | None:
+        if (whole := self._A.squared(adjoint)) is None:
+            return None
+        if adjoint:  # Centring is a projection.
+            return lambda dense: _less_means(whole(_less_means(dense)))
+        sums = self.shape[0] * self.means.conj()[:, None]
+        return lambda dense: whole(dense) - sums * (self.means @ dense)
+
+
+def _less_means(block: Array) -> Array:
+    return block - block.sum(0) / len(block)
+
 
 def as_rectangular(A: Any, backend: Backend) -> Rectangular:
     """Wrap a sparse or dense matrix, an Operator, or anything with `matvec` and `rmatvec`."""
@@ -232,6 +320,10 @@ def as_rectangular(A: Any, backend: Backend) -> Rectangular:
         return SparseRectangular(backend, host_matrix(A))
     if isinstance(A, np.ndarray | list) or is_tensor(A):
         return HostRectangular(backend, as_array("A", A))
+    if isinstance(A, StreamedMatrix):
+        with np.errstate(all="ignore"):
+            if (streamed := StreamedRectangular(backend, A)).is_tame:
+                return streamed
     if all(hasattr(A, name) for name in ("shape", "matvec", "rmatvec")):
         return HostRectangular(backend, A)
     raise TypeError(

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import sparsekit as sk
-from sparsekit.solvers._least_squares.normal import NormalEquations
+from sparsekit.solvers._least_squares.normal import SparseEquations
 from tests.helpers import DEVICES, draw, laplacian, neumann
 
 
@@ -27,7 +27,7 @@ def assert_near(x, expected, rtol=1e-6):
 
 @pytest.fixture(params=["lsmr", "factors"])
 def method(request, monkeypatch):
-    monkeypatch.setattr(NormalEquations, "costs_under", lambda *_: request.param == "factors")
+    monkeypatch.setattr(SparseEquations, "costs_under", lambda *_: request.param == "factors")
     return request.param
 
 

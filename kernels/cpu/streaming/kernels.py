@@ -71,10 +71,12 @@ def _merge(moments: Any, count: float, added: Any, mean: Any, squares: float) ->
 
     T. F. Chan, G. H. Golub and R. J. LeVeque, Amer. Statist. 37, 1983. For one, it is Welford's.
     """
-    before, gap = moments[0].real, mean - moments[2]
+    before, sums, centre, spread = moments[0].real, moments[1], moments[2], moments[3].real
+    gap = mean - centre
     step = gap * (count / (before + count))
-    moments[0], moments[1], moments[2] = before + count, moments[1] + added, moments[2] + step
-    moments[3] += squares + before * (gap.conjugate() * step).real
+    spread += squares + before * (gap.conjugate() * step).real
+    moments[0], moments[1] = before + count, sums + added
+    moments[2], moments[3] = centre + step, spread
 
 
 @compiled

@@ -92,11 +92,12 @@ def _share(
 ) -> None:
     """Each thread reads a run of blocks, and uses each while it is in the cache."""
     parts, stopped = tile.parts, threading.Event()
+    # Here, since the allocator would keep each thread's apart once they are freed.
+    buffers = [tile.lines.new_buffers() for _ in range(threads)]
 
     def work(thread: int) -> None:
-        buffers = tile.lines.new_buffers()
         for part in parts[len(parts) * thread // threads : len(parts) * (thread + 1) // threads]:
             if not stopped.is_set():
-                use(thread, read(part, buffers))
+                use(thread, read(part, buffers[thread]))
 
     for_each(work, range(threads), threads, stopped)

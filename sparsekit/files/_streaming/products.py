@@ -1,7 +1,7 @@
 """Products with a view, and its moments, each in one pass."""
 
 from contextlib import closing
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -29,15 +29,21 @@ class Moments(NamedTuple):
     squares: Array
 
 
-def multiply(view: View, x: Array) -> Array:
-    """`A x`."""
+def multiply(view: View, x: Array, order: Literal["C", "F"] = "C") -> Array:
+    """`A x`, in the given `order` if its rows are those of the files."""
     dtype = np.result_type(view.dtype, x.dtype, np.float32 if x.dtype.kind == "f" else bool)
     shape = (view.shape[0], *x.shape[1:])
     require_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, f"a product of shape {shape}")
-    x, out = for_kernels(x, dtype), np.zeros(shape, dtype)
+    axes = {tile.axis for tile in view.tiles}
+    x, out = (
+        for_kernels(x, dtype) if 0 in axes else x,
+        np.zeros(shape, dtype, "C" if 1 in axes else order),
+    )
 
     def add(out: Array, piece: Piece) -> None:
-        source, target = (x[piece.at], out) if piece.axis else (x, out[piece.at])
+        source, target = (
+            (for_kernels(x[piece.at], dtype), out) if piece.axis else (x, out[piece.at])
+        )
         if dtype not in KERNEL_DTYPES:
             matrix = piece.block.matrix(view.shape[1 - piece.axis])
             target += (matrix.T if piece.axis else matrix) @ source
@@ -52,7 +58,9 @@ def multiply(view: View, x: Array) -> Array:
 
 
 def multiply_gram(view: View, x: Array) -> Array:
-    """`Aᴴ A x` for a view that `has_whole_rows`, and `x` in double precision."""
+    """`Aᴴ A x` for `x` in double precision. That is one pass if the view `has_whole_rows`."""
+    if not view.has_whole_rows:
+        return multiply(view.T, multiply(view, x).conj()).conj()
     x, out = for_kernels(x), cache_aligned(x.shape, x.dtype)
 
     def add(out: Array, piece: Piece) -> None:
