@@ -5,11 +5,16 @@ page cache, where a slow disk cannot hide any overhead. h5py's files are contigu
 checksums; ours are as the default call writes them.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +79,7 @@ def _stream(
 ) -> None:
     """Time `products`, each transposed or not, on `path`, which holds `S`, and then remove it."""
     budget, x = path.stat().st_size / 10 / 1e6, np.random.default_rng(1).random(S.shape[1])
+    sk.save(small := path.with_name("small.h5"), _banded(10**6), overwrite=True)
 
     # Without a chunk cache, HDF5 reads straight into the buffer.
     with h5py.File(raw, rdcc_nbytes=0) as file, sk.open(path, max_memory=budget) as F:
@@ -91,10 +97,12 @@ def _stream(
             streamed, matrix = (F.T, S.T) if transposed else (F, S)
             close_to(matrix @ x, 1e-13)(streamed @ x)
             times = race({"peer": read_raw, "ours": lambda streamed=streamed: streamed @ x})
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                growth = fresh.submit(_growth, path, budget, transposed).result()
-            rate = path.stat().st_size / times["ours"] / 1e9
-            remark = f"{rate:.1f} GB/s; {growth} with a budget of {budget:.0f} MB"
+            multiply = partial(_multiply, budget=budget, transposed=transposed)
+            growth, rate = peak_growth(multiply, small, path), path.stat().st_size / times["ours"]
+            remark = (
+                f"{rate / 1e9:.1f} GB/s; grows {growth:.0f} MB, {2 * x.nbytes / 1e6:.0f} of them "
+                f"vectors, with a budget of {budget:.0f} MB"
+            )
             title = f"streamed `{work}`, 10⁸ entries{storage}"
             _report(table, title, "h5py, reading only", times, remark)
     path.unlink()
@@ -150,29 +158,35 @@ def _check_equal(result: Any, S: Any) -> None:
         raise AssertionError("a matrix did not come back as it was written")
 
 
-def _growth(path: Path, budget: float, transposed: bool) -> str:
-    """How far one product raises the peak resident size of a new process, besides its result."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return "memory not measured"
+def _multiply(path: Path, budget: float, transposed: bool) -> Any:
+    with sk.open(path, max_memory=budget) as F:
+        return (F.T if transposed else F) @ np.ones(F.shape[0])
+
+
+def peak_growth(work: Callable[[Path], Any], small: Path, path: Path) -> float:
+    """The megabytes by which `work` on `path` raises the peak resident size of a new process.
+
+    It has first worked on a `small` file, which loads the libraries and the compiled kernels.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(_growth, work, small, path).result()
+
+
+def _growth(work: Callable[[Path], Any], small: Path, path: Path) -> float:
+    if not (status := Path("/proc/self/status")).exists():
+        return np.nan
 
     def megabytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+) kB", status.read_text())[0]) * 1024 / 1e6
 
-    def multiply(file: Path, x: Any) -> Any:
-        with sk.open(file, max_memory=budget) as F:
-            return (F.T if transposed else F) @ x
-
-    small = path.with_name("small.h5")  # loads the compiled kernels, which are no part of a budget
-    sk.save(small, _banded(10**6), overwrite=True)
-    multiply(small, np.ones(10**6 // ROW_LENGTH))
-    x = np.ones(sk.list_matrices(path)["/"].shape[1])
+    work(small)
+    gc.collect()
+    with suppress(AttributeError):  # glibc would keep what was freed, and so hide its reuse
+        ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = megabytes("VmRSS")
-    y = multiply(path, x)
-    return (
-        f"grows {megabytes('VmHWM') - before:.0f} MB, the result's {y.nbytes / 1e6:.0f} included,"
-    )
+    work(path)
+    return megabytes("VmHWM") - before
 
 
 def _report(table: Table, work: str, peer: str, times: dict[str, float], remark: str = "") -> None:

@@ -1,8 +1,8 @@
-"""From one HDF5 file to another, a block at a time: filter cells, normalise, find two components.
+"""From a file of counts to a file with principal components, holding little of either in memory.
 
-    python examples/file_pipeline.py [COUNTS.h5ad [OUTPUT.h5ad]]
+    python examples/file_pipeline.py [COUNTS.h5ad [OUTPUT.h5ad [PLOT.png]]]
 
-Without arguments it makes up a table of counts, in which half of the cells express other genes.
+Without arguments it makes up the counts of five kinds of cell. scanpy can go on from the output.
 """
 
 import sys
@@ -11,51 +11,58 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import svds
 
 import sparsekit as sk
 
-BUDGET = 16  # megabytes, however large the file is
+
+def pipeline(counts, target: Path, n_genes: int = 2000, k: int = 50) -> None:
+    """Drop poor cells, scale the rest to one depth, and find components of the variable genes."""
+    cells = counts.select(rows=(kept := counts.count_nonzero(axis=1) >= 200))
+    scaled = cells.scale(rows=1e4 / counts.sum(axis=1)[kept]).astype("float32")
+    dispersion = scaled.var(axis=0) / scaled.mean(axis=0).clip(1e-12)
+    X = scaled.select(columns=np.sort(dispersion.argsort()[-n_genes:])).log1p()
+    U, s, Vh = sk.svds(X, k, center=True)
+    U *= s
+    sk.save(target, X, obsm={"X_pca": U}, varm={"PCs": Vh.T})
 
 
-def simulate(path: Path, cells: int = 20_000, genes: int = 500) -> None:
+def simulate(path: Path, cells: int = 10_000, genes: int = 5000, kinds: int = 5) -> None:
+    """A cell draws its reads from the genes of its kind, of which a few are far more active."""
     rng = np.random.default_rng(0)
-    profiles = rng.gamma(0.3, 0.5, (2, genes))
-    with sk.writer(path, genes, np.int32, compression="lzf") as counts:
-        for _ in range(cells // 1000):
-            depth = rng.lognormal(0, 0.8, (1000, 1))
-            counts.append(rng.poisson(depth * profiles[rng.integers(2, size=1000)]))
+    rates = rng.lognormal(0, 1.5, genes) * np.where(rng.random((kinds, genes)) < 0.02, 20, 1)
+    pools = np.array([rng.choice(genes, 1 << 16, p=rate / rate.sum()) for rate in rates], np.int32)
+    with sk.writer(path, genes, np.float32, checksum=False) as counts:
+        for start in range(0, cells, 1000):
+            depths = rng.lognormal(6.6, 0.6, min(1000, cells - start)).astype(int)
+            kind = rng.integers(kinds, size=len(depths)).repeat(depths)
+            reads = pools[kind, rng.integers(1 << 16, size=len(kind))]
+            entries = np.ones(len(reads), np.float32), reads, np.r_[0, depths.cumsum()]
+            counts.append(sp.csr_array(entries, shape=(len(depths), genes)))
 
 
-def normalise(source: Path, target: Path) -> None:
-    """Drop the shallowest tenth of the cells, scale the rest to one depth, and take logarithms."""
-    with sk.open(source, "X", max_memory=BUDGET) as counts:
-        depth = counts @ np.ones(counts.shape[1])
-        kept = depth > np.quantile(depth, 0.1)
-        notes = {"source": source.name, "cells_dropped": int((~kept).sum())}
-        with sk.writer(target, counts.shape[1], np.float32, metadata=notes) as out:
-            for rows, block in counts.row_blocks():
-                scale = sp.diags_array(1e4 / depth[rows][kept[rows]])
-                out.append((scale @ block[kept[rows]]).log1p().astype(np.float32))
-    print(f"kept {out.shape[0]:,} of {counts.shape[0]:,} cells, {out.nnz:,} entries")
+def plot(result: Path, image: Path) -> None:
+    from matplotlib.figure import Figure
 
-
-def embed(path: Path) -> None:
-    """SciPy's SVD needs only products, so the matrix stays on disk."""
-    with sk.open(path, "X", max_memory=BUDGET) as X:
-        left, values, _ = svds(X, k=2, rng=0)
-    sk.save(path, (left * values)[:, ::-1], "obsm/X_svd")
-    print(f"singular values {values[1]:.1f} and {values[0]:.1f}, saved as obsm/X_svd")
+    scores = sk.load(result, "obsm/X_pca")
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    cells, spectrum = figure.subplots(1, 2)
+    cells.scatter(*scores[:: 1 + len(scores) // 50_000, :2].T, s=2, linewidths=0)
+    cells.set(xlabel="component 1", ylabel="component 2", title=f"{len(scores):,} cells")
+    spectrum.semilogy(np.arange(scores.shape[1]) + 1, scores.var(axis=0, ddof=1), "o", ms=3)
+    spectrum.set(xlabel="component", ylabel="variance")
+    figure.savefig(image, dpi=150)
 
 
 def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        defaults = [Path(folder, "counts.h5ad"), Path(folder, "normalised.h5ad")]
-        source, target = *map(Path, arguments), *defaults[len(arguments) :]
+        defaults = [Path(folder, "counts.h5ad"), Path(folder, "pca.h5ad"), Path("components.png")]
+        source, target, image = *map(Path, arguments), *defaults[len(arguments) :]
         if not arguments:
             simulate(source)
-        normalise(source, target)
-        embed(target)
+        with sk.open(source, max_memory=64) as counts:  # megabytes, however large the file is
+            pipeline(counts, target)
+        plot(target, image)
+    print(f"drew the components in {image}")
 
 
 if __name__ == "__main__":
