@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from sparsekit.kernels.interface import Backend, Speeds
 
 from .._direct import Analysis, Cost, analyse, analyse_if_small, estimate
-from .._direct.memory import default_budget, fits
+from .._direct.memory import fits
 from .._scaling import norm
 from .._systems.base import System
 from .._systems.sample import Profile
@@ -38,11 +38,6 @@ class Survey:
     def __init__(self, system: System, max_bytes: float | None) -> None:
         self.system, self.n, self.max_bytes = system, system.n, max_bytes
         self.analysis: Analysis | None = None
-
-    @cached_property
-    def budget(self) -> float:
-        """The bytes that factors may take."""
-        return default_budget() if self.max_bytes is None else self.max_bytes
 
     def has_room_for(self, nbytes: float) -> bool:
         """Whether factors of this size are within the budget."""

@@ -93,6 +93,6 @@ class Analysis(ABC):
 
         Those of a singular matrix are `perturbed`, unless rounding hides that it is one. `singular`
         is for when they have failed, and gives others, which may be slower. Raises `MemoryError` if
-        they would take more than `max_bytes`, by default `memory.default_budget`, and `ValueError`
-        if there are none.
+        they would take more than the `memory.budget` for `max_bytes`, and `ValueError` if there are
+        none.
         """

@@ -17,25 +17,25 @@ _ROOM_FOR_BLAS: Final = 1 << 26
 _ALWAYS_FITS: Final = 1 << 24
 
 
-def default_budget() -> float:
-    """The bytes that factors may take if the caller names no `max_memory`."""
+def budget(max_bytes: float | None) -> float:
+    """The bytes that factors may take: the caller's `max_memory`, if there is one."""
+    if max_bytes is not None:
+        return max_bytes
     return float(min(psutil.virtual_memory().total / 4, available_memory() / 2))
 
 
 def fits(nbytes: float, max_bytes: float | None = None) -> bool:
-    """Whether factors of this size are within the caller's `max_memory`, or the default."""
-    if max_bytes is None:
-        return nbytes <= _ALWAYS_FITS or nbytes <= default_budget()
-    return nbytes <= max_bytes
+    """Whether factors of this size are within the `budget`."""
+    return (max_bytes is None and nbytes <= _ALWAYS_FITS) or nbytes <= budget(max_bytes)
 
 
 def check_budget(nbytes: float, max_bytes: float | None) -> None:
     """Refuse factors of a size that `fits` does not pass."""
     if not fits(nbytes, max_bytes):
-        budget = default_budget() if max_bytes is None else max_bytes
         raise MemoryError(
             f"the factors of A would take about {nbytes / 1e6:,.1f} MB, more than max_memory, "
-            f"{budget / 1e6:g} MB; raise that if there is room, or use an iterative method"
+            f"{budget(max_bytes) / 1e6:g} MB; raise that if there is room, or use an iterative "
+            "method"
         )
 
 

@@ -1,6 +1,7 @@
 """Running a method until the true residuals pass, and no wanted eigenvalue is missing."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from .._result import Status
 from .._scaling import rounding_for
 from .space import EPS, SearchError, Space
 from .wanted import Wanted
+
+Counter = Callable[[float], int | None]
+"""How many eigenvalues lie below a point, if that can be known."""
 
 AIM: Final = 16 * EPS
 """The part of a pair's size at which a method stops, if the tolerance asks for less."""
@@ -72,14 +76,11 @@ class Method(ABC):
     wanted: Wanted
     width: float = np.inf
     """The most copies of a repeated eigenvalue that one run is sure to find."""
+    count_below: Counter | None = None
 
     @abstractmethod
     def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         """Vectors that the `locked` ones lack, and how the run ended by its own estimates."""
-
-    def count(self, low: float, high: float) -> int | None:
-        """How many eigenvalues lie between, if that can be known."""
-        return None
 
 
 class Outcome(NamedTuple):
@@ -136,14 +137,16 @@ def _differ(new: NDArray[Any], old: NDArray[Any], targets: NDArray[Any]) -> bool
 
 def _is_short(method: Method, values: NDArray[Any], targets: NDArray[Any]) -> bool | None:
     """Whether the wanted range holds more eigenvalues than these, if they can be counted."""
+    if not (count := method.count_below):
+        return None
     # The pivots of a shift that is any nearer to an eigenvalue may have the wrong signs.
     distances = np.minimum(abs(values - method.wanted.sigma), np.ptp(values))
     margins = np.maximum(4 * targets, 1e-6 * distances)
     for low, high in method.wanted.intervals(values, margins):
         if low < high:
-            if (count := method.count(low, high)) is None:
+            if (below := count(low)) is None or (under := count(high)) is None:
                 return None
-            if count > ((low < values + margins / 2) & (values - margins / 2 < high)).sum():
+            if under - below > ((low < values + margins / 2) & (values - margins / 2 < high)).sum():
                 return True
     return False
 

@@ -14,7 +14,7 @@ from sparsekit.kernels.arrays import Array
 
 from .._monitor import Monitor
 from .._result import Status
-from .driver import Method, Pairs, Problem, resolution
+from .driver import Counter, Method, Pairs, Problem, resolution
 from .space import EPS
 from .wanted import Wanted
 
@@ -28,6 +28,7 @@ class Transform(ABC):
     """A self-adjoint operator on a problem's space. A product reads about `work` entries."""
 
     is_inverse = False
+    count_below: Counter | None = None
 
     def __init__(self, problem: Problem, wanted: Wanted, work: float) -> None:
         self.space, self.wanted, self.work = problem.space, wanted, work
@@ -47,10 +48,6 @@ class Transform(ABC):
         """The residuals at which the problem's own meet `rtol`."""
         return rtol * abs(theta)
 
-    def count(self, low: float, high: float) -> int | None:
-        """As `Method.count`."""
-        return None
-
 
 def basis_size(k: int, width: int) -> int:
     """The vectors at which a run restarts."""
@@ -68,10 +65,7 @@ class Lanczos(Method):
     def __init__(self, transform: Transform, width: int, patience: float = np.inf) -> None:
         self.name = "shift-invert" if transform.is_inverse else "lanczos"
         self.wanted, self.width, self._patience = transform.wanted, width, patience
-        self._transform = transform
-
-    def count(self, low: float, high: float) -> int | None:
-        return self._transform.count(low, high)
+        self._transform, self.count_below = transform, transform.count_below
 
     def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
         op, space, b = self._transform, self._transform.space, int(self.width)

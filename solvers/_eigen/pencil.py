@@ -43,14 +43,14 @@ class Pencil(Problem):
         # These are an operator's first products, from which its scale is learnt.
         super().__init__(space, max(_asymmetry(space, each) for each in actions))
         self.has_entries = all(system.has_entries for system in systems)
-        self._powers = self.A.power, actions[1].power if M else 0
-        self.power = self._powers[0] - self._powers[1]
+        self.mass_power = actions[1].power if M else 0
+        self.power = self.A.power - self.mass_power
 
         if M and M.diagonal is not None and not (M.diagonal.real > 0).all():
             raise ValueError(INDEFINITE_M)
-        rows = _row_sizes(A, self._powers[0])
+        rows = _row_sizes(A, self.A.power)
         self._weights = adopted(backend, rows[None], dtype)
-        ratios = to_host(rows) / (to_host(_row_sizes(M, self._powers[1])) if M else 1)
+        ratios = to_host(rows) / (to_host(_row_sizes(M, self.mass_power)) if M else 1)
         self.least = float(ratios[ratios > 0].min()) if (ratios > 0).any() else 1.0
         """The size of the slightest row, as an eigenvalue. A larger one could be a penalty's."""
         self.contrast = float(ratios.max()) / self.least
@@ -91,7 +91,7 @@ class Pencil(Problem):
     def normalised(self, vectors: Array) -> NDArray[Any]:
         """Host rows of length 1 in the inner product of the caller's own `M`."""
         rows = self.space.backend.fetch(vectors)
-        return rows * 2.0 ** (self._powers[1] / 2) if self._powers[1] else rows
+        return rows * 2.0 ** (self.mass_power / 2) if self.mass_power else rows
 
     @cached_property
     def sign(self) -> int:
@@ -103,38 +103,22 @@ class Pencil(Problem):
         return 0 if is_mixed else 1 if positive else -1
 
     def shifted(self, shift: float) -> Any:
-        """`A − shift M` on the host: a matrix whose pattern is always the same, or an operator."""
+        """`A − shift M` on the host, as a matrix or an operator."""
         if self.has_entries:
-            pattern, a, m = self._entries
-            return sharing_indices(pattern, a - shift * m)
-        space = self.space
-        return self._operator(lambda x: space.image(self.A, x) - shift * space.image(space.M, x))
-
-    def mass_on_host(self) -> Any:
-        """`M` as a matrix or an operator."""
-        if self.mass and self.mass.has_entries:
-            return _scaled_entries(self.mass, self._powers[1])
-        return self._operator(lambda x: self.space.image(self.space.M, x))
-
-    def _operator(self, multiply: Any) -> LinearOperator:
+            return self._entries[0] - shift * self._entries[1]
         space, n = self.space, self.space.n
 
         def matmat(columns: NDArray[Any]) -> NDArray[Any]:
-            rows = adopted(space.backend, columns.reshape(n, -1).T.copy(), space.dtype)
-            return space.backend.fetch(multiply(rows)).T
+            x: Any = adopted(space.backend, columns.reshape(n, -1).T.copy(), space.dtype)
+            return space.backend.fetch(space.image(self.A, x) - shift * space.image(space.M, x)).T
 
         return LinearOperator((n, n), matmat, matmat=matmat, dtype=space.dtype)
 
     @cached_property
-    def _entries(self) -> tuple[HostMatrix, NDArray[Any], NDArray[Any]]:
-        """The union of the two patterns, and each matrix's values on it."""
-        A = _scaled_entries(self.system, self._powers[0])
-        M = self.mass_on_host() if self.mass else scipy.sparse.eye_array(self.space.n, format="csr")
-        union = sharing_indices(A, np.full(A.nnz, 1, np.int8))
-        union = union + sharing_indices(M, np.full(M.nnz, 2, np.int8))
-        a, m = np.zeros((2, union.nnz), self.space.dtype)
-        a[union.data != 2], m[union.data != 1] = A.data, M.data
-        return union, a, m
+    def _entries(self) -> tuple[Any, Any]:
+        A, M = _scaled_entries(self.system, self.A.power), self.mass
+        identity = scipy.sparse.eye_array(self.space.n, format="csr")
+        return A, _scaled_entries(M, self.mass_power) if M else identity
 
 
 def _asymmetry(space: Space, action: Action) -> float:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.arrays import Array, Vectors
@@ -14,7 +13,7 @@ from .. import _arguments
 from .._monitor import monitored
 from .._result import Status
 from .._scaling import norm
-from .._systems.base import Action, System
+from .._systems.base import Action
 from .result import EigenResult
 
 
@@ -41,12 +40,8 @@ def power_iteration(
         device is single precision.
     maxiter : int
         The most products to take.
-    device : str, optional
-        Where to iterate. By default an Operator's own device, and otherwise ``"cpu"``.
-    check : bool
-        Whether missing the tolerance raises.
-    progress : bool
-        Whether to show a progress bar.
+    device, check, progress
+        As for `eigsh`, but any device will do.
 
     Returns
     -------
@@ -87,8 +82,13 @@ def power_iteration(
             monitor.step(residual := (miss / (size or 1)) ** 0.5, count)
             if not residual > monitor.rtol / 2:
                 break
-        result = _verdict(system, backend.fetch(v)[0].astype(dtype), monitor.rtol, monitor.steps)
-    return result._checked(check)
+        image = system.image(x := backend.fetch(v)[0].astype(dtype))
+        value = (x.conj() * image).sum() / norm(x) ** 2
+        residual = norm(image - value * x) / (norm(image) or 1)
+    failure = Status.ITERATION_LIMIT if np.isfinite(residual) else Status.NON_FINITE
+    status = Status.CONVERGED if residual <= monitor.rtol else failure
+    facts = np.array([residual]), status, monitor.steps, "power iteration"
+    return EigenResult(*facts, value[None], x[:, None])._checked(check)
 
 
 def _steps(
@@ -103,12 +103,3 @@ def _steps(
         # Where A v is zero, v is an eigenvector already, and stays.
         backend.axpby(v, (backend.ratio(1, size**0.5), y), (1 - backend.ratio(size, size), v))
         yield squares, size
-
-
-def _verdict(system: System, v: NDArray[Any], rtol: float, iterations: int) -> EigenResult:
-    image = system.image(v)
-    eigenvalue = (v.conj() * image).sum() / norm(v) ** 2
-    residual = norm(image - eigenvalue * v) / (norm(image) or 1)
-    failure = Status.ITERATION_LIMIT if np.isfinite(residual) else Status.NON_FINITE
-    status, pair = Status.CONVERGED if residual <= rtol else failure, (eigenvalue[None], v[:, None])
-    return EigenResult(np.array([residual]), status, iterations, "power iteration", *pair)

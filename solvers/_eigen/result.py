@@ -1,6 +1,6 @@
 """What the eigensolvers return, or raise."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final
 
@@ -24,7 +24,7 @@ _ADVICE: Final = {
 
 
 @dataclass(frozen=True, eq=False)
-class Spectrum(Verdict):
+class Spectrum(Verdict, Sequence[Any]):
     """What the results share. Each unpacks as SciPy's."""
 
     residuals: NDArray[Any] = field(repr=False)
@@ -38,14 +38,11 @@ class Spectrum(Verdict):
         """The largest of the `residuals`."""
         return float(self.residuals.max()) if len(self.residuals) else np.nan
 
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        return (getattr(self, name) for name in self._parts)
-
     def __len__(self) -> int:
         return len(self._parts)
 
     def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
+        return tuple(getattr(self, name) for name in self._parts)[index]
 
     def __str__(self) -> str:
         return (

@@ -13,7 +13,7 @@ from .._api import Solver
 from .._direct import Analysis, Factors, analyse
 from .._result import SEVERITY, Status
 from .._rows import adopted
-from .._scaling import norm
+from .._scaling import norm, scale_by
 from .driver import AIM
 from .lanczos import Transform
 from .pencil import Pencil
@@ -33,8 +33,8 @@ class Regular(Transform):
 
     def __init__(self, pencil: Pencil, wanted: Wanted, work: float) -> None:
         super().__init__(pencil, wanted, work)
-        self._A = pencil.A
-        self._solve = _by_solver(pencil.mass_on_host(), pencil.space) if pencil.mass else None
+        self._A, M = pencil.A, pencil.mass
+        self._solve = _by_solver(M, pencil.space, pencil.mass_power) if M else None
 
     def apply(self, x: Array, out: Array) -> None:
         self._A.apply(x, out)
@@ -49,8 +49,8 @@ class ShiftInvert(Transform):
 
     def __init__(self, shifts: "Shifts", wanted: Wanted, which: str) -> None:
         super().__init__(shifts.pencil, wanted, np.inf)
-        self.of_theta, self._shifts = Wanted(wanted.k, which), shifts
-        self._shift, self._solve = shifts.shift, shifts.solver()
+        self.of_theta, self.count_below = Wanted(wanted.k, which), shifts.count_below
+        self._shift, self._solve, self._least = shifts.shift, shifts.solver(), shifts.pencil.least
 
     def apply(self, x: Array, out: Array) -> None:
         _on_host(self.space, self._solve, self.space.image(self.space.M, x, out), out)
@@ -60,13 +60,8 @@ class ShiftInvert(Transform):
 
     def tolerances(self, theta: NDArray[Any], rtol: float) -> NDArray[Any]:
         # The residual of λ is that of θ over θ².
-        goals = np.maximum(rtol * abs(self._shift + 1 / theta), AIM * self._shifts.pencil.least)
+        goals = np.maximum(rtol * abs(self._shift + 1 / theta), AIM * self._least)
         return np.asarray(np.minimum(goals * theta**2, max(rtol, 1e-3) * abs(theta)))
-
-    def count(self, low: float, high: float) -> int | None:
-        below = self._shifts.count_below(low)
-        under = None if below is None else self._shifts.count_below(high)
-        return None if below is None or under is None else under - below
 
 
 class Shifts:
@@ -162,7 +157,8 @@ def _refined(factors: Factors, matrix: Any) -> Solve:
     return solve
 
 
-def _by_solver(matrix: Any, space: Space) -> Solve:
+def _by_solver(matrix: Any, space: Space, power: int = 0) -> Solve:
+    """With `2**power` times the `matrix`."""
     solver = Solver(matrix, rtol=1e-13, device=space.backend.name, check=False)
 
     def solve(b: NDArray[Any]) -> NDArray[Any]:
@@ -171,7 +167,7 @@ def _by_solver(matrix: Any, space: Space) -> Solve:
         result = solver.solve(b.T)
         if max(SEVERITY[status] for status in result.status) > SEVERITY[Status.PRECISION_LIMIT]:
             raise SearchError(Status.STAGNATED)
-        return np.asarray(result.x.T)
+        return scale_by(np.asarray(result.x.T), -power)
 
     return solve
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsekit.solvers import PRECONDITIONERS, Preconditioner, SolveResult, _arguments
 from sparsekit.solvers._api import FixedSolver
+from sparsekit.solvers._direct.memory import budget
 from sparsekit.solvers._methods import BY_NAME
 from sparsekit.solvers._systems.base import check_finite
 from sparsekit.solvers._systems.source import Source
@@ -71,7 +72,7 @@ class Solver(FixedSolver):
             agree(rtol=self._rtol, atol=self._atol, maxiter=self._maxiter, check=self._check)
         # Machines differ in memory, and the budget decides which preconditioners are tried.
         engine.survey = DistributedSurvey(
-            A._system, ranks.all_gather(float(engine.survey.budget)).min()
+            A._system, ranks.all_gather(float(budget(engine.survey.max_bytes))).min()
         )
 
         self._requested = preconditioner

@@ -140,6 +140,13 @@ def test_unknowns_without_mass(n, every, options):
             sk.eigsh(K, k, M, **infinite)
 
 
+@pytest.mark.parametrize("wrap", [sp.csr_array, sk.Operator, sl.aslinearoperator])
+def test_every_kind_of_mass(wrap):
+    A, M = laplacian(12, 11), mass(132)
+    exact = scipy.linalg.eigvalsh(A.toarray(), M.toarray())[-3:]
+    assert_pairs(sk.eigsh(A, 3, wrap(M.astype(np.float32))), exact, A, M)
+
+
 def test_slight_masses_beside_large_ones():
     K, M = laplacian(30), sp.diags_array(np.tile([1, 1e-20], 15))
     exact = 1 / scipy.linalg.eigvalsh(M.toarray(), K.toarray())[:-5:-1]
