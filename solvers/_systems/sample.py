@@ -47,6 +47,10 @@ class Sample(NamedTuple):
         Grids and meshes with one unknown to a node fill about half of each block that they touch.
         """
         matrix, (m, n) = self.matrix, self.matrix.shape
+        # Without the runs of columns that are empty, since SciPy's scratch is as long as a row.
+        runs, places = np.unique(matrix.indices // _RUN, return_inverse=True)
+        arrays = matrix.data, _RUN * places + matrix.indices % _RUN, matrix.indptr
+        matrix = scipy.sparse.csr_array(arrays, (m, _RUN * len(runs)))
         for size in 6, 5, 4, 3, 2:
             may_fit = n % size == 0 and n >= 8 * size and matrix.nnz > size * m
             if may_fit and matrix.nnz >= 0.6 * matrix.tobsr((size, size)).nnz:

@@ -85,9 +85,5 @@ class _DeviceDirect(Communicator):
 
     def _all_reduce_flat(self, parts: Sequence[Array]) -> Array:
         joined = torch.cat([as_tensor(part).reshape(-1) for part in parts])
-        self.ranks.bytes_sent += joined.nbytes
-
-        def requests() -> Iterator[Any]:
-            yield dist.all_reduce(joined, group=self.ranks.device_group, async_op=True).wait
-
-        return self.ranks.post(requests(), joined)()
+        (ranks := self.ranks).bytes_sent += joined.nbytes
+        return ranks.post([lambda: dist.all_reduce(joined, group=ranks.device_group)], joined)()

@@ -6,8 +6,7 @@ element of the halo, and a row for each row of the `boundary`, which lists the r
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +20,7 @@ from ._communicators import Communicator
 from ._ranks import Counts, Ranks
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """A copy of some rows, in local numbering. `halo` lists global columns in rising order."""
 
     block: HostMatrix
@@ -41,13 +39,16 @@ def split(A: HostCsr, own: range) -> Split:
     return Split(csr_array(block[:3], block.shape), off_diagonal, boundary, halo)
 
 
-@dataclass(frozen=True)
-class HaloPlan:
+class HaloPlan(NamedTuple):
     """Which of its elements a rank sends, in order, to whom, and from whom its halo comes."""
 
-    sent: NDArray[Any]
+    sent: Any
     sends: Counts
     receives: Counts
+
+    def fetch(self, by: Ranks | Communicator, dense: Any) -> Callable[[], Any]:
+        """Start to exchange the halos of some vectors. The function returned waits for ours."""
+        return by.exchange(dense[self.sent], self.sends, self.receives)
 
 
 def plan_halo_exchange(ranks: Ranks, halo: NDArray[Any], cuts: NDArray[Any]) -> HaloPlan:
@@ -69,20 +70,11 @@ def gather_entries(
     shape: tuple[int, int],
 ) -> HostMatrix:
     """A small matrix on every rank, from the entries that each has."""
-    counts, mine = ranks.all_gather(len(data)), records(data, *np.array([rows, columns], np.int64))
-    padded = np.concatenate([mine, np.zeros(counts.max() - len(mine), mine.dtype)])
-    data, *places = fields(ranks.all_gather(padded)[np.arange(len(padded)) < counts[:, None]])
-    return csr_array((data, tuple(places)), shape)
-
-
-def records(*arrays: NDArray[Any]) -> NDArray[Any]:
-    """Arrays of one length as one, so that they take one message."""
-    return np.asarray(np.rec.fromarrays(arrays))
-
-
-def fields(joined: NDArray[Any]) -> list[NDArray[Any]]:
-    """The reverse of `records`."""
-    return [joined[name].copy() for name in joined.dtype.names or ()]
+    counts = ranks.all_gather(len(data))
+    padded = np.zeros(counts.max(), [("data", data.dtype), ("row", "i8"), ("column", "i8")])
+    padded[: len(data)] = np.rec.fromarrays([data, rows, columns])
+    entries = ranks.all_gather(padded)[np.arange(len(padded)) < counts[:, None]]
+    return csr_array((entries["data"], (entries["row"], entries["column"])), shape)
 
 
 class HaloProduct:
@@ -96,29 +88,26 @@ class HaloProduct:
         block: Packed,
         off_diagonal: Packed | None,
     ) -> None:
-        self._communicator, self._plan = communicator, plan
+        sent, self._boundary = map(communicator.backend.positions, (plan.sent, boundary))
+        self._communicator, self._plan = communicator, plan._replace(sent=sent)
         self._block, self._off_diagonal = block, off_diagonal
-        self._sent, self._boundary = map(communicator.backend.positions, (plan.sent, boundary))
 
     def multiply(self, dense: Array) -> Array:
         """As `Packed.multiply`."""
-        wait = self._send(dense)
+        wait = self._plan.fetch(self._communicator, dense)
         out = self._block.multiply(dense)
         self._add_off_diagonal(wait(), out)
         return out
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
         """As `Packed.apply`, returning this rank's part of the sum."""
-        wait = self._send(self._columns(x))
+        wait = self._plan.fetch(self._communicator, self._columns(x))
         part = self._block.apply(x, out, against)
         added = self._add_off_diagonal(wait(), self._columns(out))
         if against is None or added is None:
             return part
         more: Array = (self._columns(against)[self._boundary].conj() * added).sum(0)
         return more + part
-
-    def _send(self, dense: Array) -> Callable[[], Array]:
-        return self._communicator.exchange(dense[self._sent], self._plan.sends, self._plan.receives)
 
     def _add_off_diagonal(self, halo: Array, out: Array) -> Array | None:
         if self._off_diagonal is None:

@@ -8,6 +8,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix, dtype_of, with_data
+from sparsekit.kernels.indexing import offsets_of
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 from sparsekit.solvers._rows import cast
 from sparsekit.solvers._scaling import largest, scale_by
@@ -56,8 +57,7 @@ class DistributedMatrix:
         with ranks.together() as agree:
             matrix = _as_csr(rows)
             agree(the_number_of_columns=matrix.shape[1], the_type_of_the_rows=matrix.dtype)
-        heights, entries = ranks.all_gather([matrix.shape[0], matrix.nnz]).T
-        cuts, n = np.append(0, heights.cumsum()), matrix.shape[1]
+        cuts, n = offsets_of(ranks.all_gather(matrix.shape[0])), matrix.shape[1]
         if cuts[-1] != n:
             raise ValueError(
                 f"the ranks hold {cuts[-1]:,} rows in all, of {n:,} columns; expected a square "
@@ -66,9 +66,9 @@ class DistributedMatrix:
         with ranks.together():
             _check_finite(matrix, cuts[ranks.rank])
             system = self._system = DistributedSystem(ranks, matrix, cuts)
-        self.shape, self.dtype, self.nnz = (n, n), matrix.dtype, int(entries.sum())
+        self.shape, self.dtype, self.nnz = (n, n), matrix.dtype, int(system.entry_counts.sum())
         self.rows, self.halo = slice(system.rows.start, system.rows.stop), len(system.split.halo)
-        system.serial = f"number {next(ranks.serials)}"
+        system.serial = next(ranks.serials)
 
     def diagonal_block(self) -> Any:
         """Return a copy of this rank's rows in its own columns, to build a preconditioner from."""
@@ -88,10 +88,10 @@ class DistributedMatrix:
                 raise TypeError(f"A and x together are {dtype}; convert them to a narrower type")
             agree(the_type_of_x=dtype, the_shape_of_a_row_of_x=tuple(dense.shape[1:]))
             agree(whether_x_is_on_the_device=stays, the_matrix=system.serial)
+            action: Any = stays and system.on(backend, dtype)
         with ranks.abort_on_error():
             if not stays:
                 return like(x, system.multiply(np.ascontiguousarray(dense, dtype)))
-            action: Any = system.on(backend, dtype)
             product = action.product.multiply(cast(dense, dtype))
             return backend.like(x, scale_by(product, -action.power))
 

@@ -77,8 +77,8 @@ class Ranks:
         self.bytes_sent = 0
         self.device_group: Any = None
         """The group that moves the device's arrays without the host, if there is one."""
-        self.serials = itertools.count(1)
-        """Numbers for what the ranks make together, by which they check that they mean the same."""
+        self.serials = map("number {}".format, itertools.count(1))
+        """Names for what the ranks make together, by which they check that they mean the same."""
         self._group = group
         self._requests: dict[object, list[Callable[[], object]]] = {}
         self._window: SharedWindow | None = None

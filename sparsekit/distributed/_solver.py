@@ -62,7 +62,7 @@ class Solver(FixedSolver):
                     "iterative method"
                 )
             agree(the_matrix=A._system.serial, a_hierarchy_over_the_ranks=_spans(preconditioner))
-        self._serial, M = f"number {next(ranks.serials)}", _own_preconditioner(A, preconditioner)
+        self._serial, M = next(ranks.serials), _own_preconditioner(A, preconditioner)
         with ranks.together() as agree:
             super().__init__(A._system, preconditioner=M, device=ranks.device, **options)
             engine = self._engine
@@ -74,7 +74,6 @@ class Solver(FixedSolver):
         engine.survey = DistributedSurvey(
             A._system, ranks.all_gather(float(budget(engine.survey.max_bytes))).min()
         )
-
         self._requested = preconditioner
 
     def update(self, A: DistributedMatrix, *, keep_preconditioner: bool = False) -> None:

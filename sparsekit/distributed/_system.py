@@ -50,6 +50,7 @@ class DistributedSystem(System):
         )
         self._before, after = np.searchsorted(columns, [self.rows.start, self.rows.stop])
         self._near = columns[self._before : after] - cuts[ranks.rank]
+        self.entry_counts = ranks.all_gather(matrix.nnz)
         self.largest_entry = ranks.all_gather(float(largest(matrix.data))).max()
         self.block = _Block(self.split.block, self.largest_entry)
         self._backends: dict[Backend, DistributedBackend] = {}
@@ -58,11 +59,6 @@ class DistributedSystem(System):
     def where(self) -> str:
         """For `Ranks.together`, when an error may number the rows from this rank's first."""
         return f", whose rows count from {self.rows.start}" if self.rows.start else ""
-
-    @cached_property
-    def entry_counts(self) -> NDArray[Any]:
-        """How many entries each rank holds."""
-        return self.ranks.all_gather(self.split.block.nnz + self.split.off_diagonal.nnz)
 
     @cached_property
     def sample(self) -> Sample:
@@ -76,16 +72,14 @@ class DistributedSystem(System):
         places = np.concatenate([own[block.row], split.boundary[at][rest.row]])
         rows = np.searchsorted(chosen, first + places)
         columns = np.r_[block.col + np.int64(first), split.halo[rest.col]]
-        return Sample(
-            chosen, gather_entries(self.ranks, data, rows, columns, (len(chosen), self.n))
-        )
+        shape = len(chosen), self.n
+        return Sample(chosen, gather_entries(self.ranks, data, rows, columns, shape))
 
     def distributed_backend(self, backend: Backend) -> DistributedBackend:
         """`backend` together with its like on the other ranks."""
         if backend not in self._backends:
-            self._backends[backend] = DistributedBackend(
-                communicator_for(self.ranks, backend), self.n
-            )
+            communicator = communicator_for(self.ranks, backend)
+            self._backends[backend] = DistributedBackend(communicator, self.n)
         return self._backends[backend]
 
     def norm(self, vector: Array) -> float:
@@ -115,22 +109,17 @@ class DistributedSystem(System):
         raise NotImplementedError(f"no rank has all the entries of {self.name}")
 
     def _place(self, backend: Backend, dtype: np.dtype[Any]) -> "DistributedAction":
-        split = self.split
-        with self.ranks.together():
-            block: Any = self.block.on(backend, dtype)
-            values = split.off_diagonal.data.astype(np.result_type(self.dtype, dtype))
-            scaled = with_data(split.off_diagonal, scale_by(values, block.power))
-            off_diagonal = backend.pack(scaled, dtype, "auto") if values.size else None
-            communicator = communicator_for(self.ranks, backend)
-            product = HaloProduct(
-                communicator, self.plan, split.boundary, block.packed, off_diagonal
-            )
+        split, communicator = self.split, communicator_for(self.ranks, backend)
+        block: Any = self.block.on(backend, dtype)
+        values = split.off_diagonal.data.astype(np.result_type(self.dtype, dtype))
+        scaled = with_data(split.off_diagonal, scale_by(values, block.power))
+        off_diagonal = backend.pack(scaled, dtype, "auto") if values.size else None
+        product = HaloProduct(communicator, self.plan, split.boundary, block.packed, off_diagonal)
         return DistributedAction(product, self.distributed_backend(backend), block.power)
 
     def _multiply(self, product: Callable[..., NDArray[Any]], dense: NDArray[Any]) -> NDArray[Any]:
         """Each row is summed in SciPy's order, which near the rounding level decides a verdict."""
-        plan = self.plan
-        wait = self.ranks.exchange(dense[plan.sent], plan.sends, plan.receives)
+        wait = self.plan.fetch(self.ranks, dense)
         out, halo = product(self.split.block, dense), wait()
         if len(halo):
             near = np.concatenate([halo[: self._before], dense[self._near], halo[self._before :]])

@@ -193,6 +193,18 @@ def test_auto_goes_on_together_after_such_a_failure(three, rng):
     assert any("no room" in attempt.outcome for attempt in result.attempts)
 
 
+def by_gloo(function, *arguments, **options):
+    with mock.patch.object(init(), "_window", None):
+        return function(*arguments, **options)
+
+
+def test_gloo_gives_the_same_failure_and_then_the_same_steps(three, rng):
+    S, b, amg = shuffled(POISSON), draw(rng, N), {"preconditioner": "amg"}
+    assert type(three.error(by_gloo, solve_short_of_memory, S, b, "galerkin", **amg)) is MemoryError
+    far, near = three.run(by_gloo, solve, S, b, **amg), three.run(solve, S, b, **amg)
+    np.testing.assert_array_equal(agreed(far, S, b)[1], agreed(near, S, b)[1])
+
+
 def build_with_own_degree():
     distributed.Multigrid(spread(POISSON), degree=1 + init().rank)
 

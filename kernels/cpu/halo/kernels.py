@@ -7,11 +7,11 @@ import numpy as np
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
 from ...runtime.simd import raw
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 
 @parallel
-def count_outside(work: Any, indices: Any, indptr: Any, low: int, high: int, lengths: Any) -> None:
+def count_outside(work: Work, indices: Any, indptr: Any, low: int, high: int, lengths: Any) -> None:
     task, tasks = fork(work)
     (columns, starts), m = raw((indices, indptr)), len(lengths)
     for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
@@ -23,7 +23,7 @@ def count_outside(work: Any, indices: Any, indptr: Any, low: int, high: int, len
 
 
 @parallel
-def cut(work: Any, A: Any, low: int, high: int, inside: Any, outside: Any) -> None:
+def cut(work: Work, A: Any, low: int, high: int, inside: Any, outside: Any) -> None:
     task, tasks = fork(work)
     (values, columns, starts), m = raw(A), len(A[2]) - 1
     (in_values, in_columns, _), (out_values, out_columns, out_starts) = raw(inside), raw(outside)
@@ -38,7 +38,7 @@ def cut(work: Any, A: Any, low: int, high: int, inside: Any, outside: Any) -> No
 
 
 @parallel
-def spread_rows(work: Any, A: Any, C: Any) -> None:
+def spread_rows(work: Work, A: Any, C: Any) -> None:
     """Copy each row of `A` to the start of that of `C`, which may be longer."""
     task, tasks = fork(work)
     (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(C)
@@ -51,7 +51,7 @@ def spread_rows(work: Any, A: Any, C: Any) -> None:
 
 
 @parallel
-def label(work: Any, keys: Any, table: Any, found: Any, labels: Any, count: Any) -> None:
+def label(work: Work, keys: Any, table: Any, found: Any, labels: Any, count: Any) -> None:
     """Number the `keys` as they are first `found`. `table` is zeros, a power of two of them.
 
     A key's first slot is its low bits, so that neighbours share a cache line. Its stride is

@@ -1,11 +1,9 @@
 """What NumPy does in several passes, each with a temporary as long as the matrix."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from ...algebra import CsrArrays, HostCsr
+from ...indexing import index_dtype
 from ...runtime.operands import for_kernels
 from ...runtime.pool import task_count
 from . import kernels
@@ -14,7 +12,7 @@ from . import kernels
 def cut(A: HostCsr, columns: range) -> tuple[HostCsr, HostCsr]:
     """Copies of `A[:, columns]` and of the other entries, whose indices stay as they are."""
     arrays, bounds = tuple(map(for_kernels, A[:3])), (columns.start, columns.stop)
-    tasks, dtype = task_count(len(A.data)), _index_dtype(len(A.data), A.shape[0], len(columns))
+    tasks, dtype = task_count(len(A.data)), index_dtype(len(A.data), A.shape[0], len(columns))
     gone = np.zeros(len(A.indptr), dtype)
     kernels.count_outside(tasks, *arrays[1:], *bounds, gone[1:])
     np.cumsum(gone, out=gone)
@@ -24,9 +22,9 @@ def cut(A: HostCsr, columns: range) -> tuple[HostCsr, HostCsr]:
     return inside._replace(shape=(A.shape[0], len(columns))), outside
 
 
-def appended(A: HostCsr, rows: NDArray[Any], B: HostCsr) -> HostCsr:
+def appended(A: HostCsr, rows: np.ndarray, B: HostCsr) -> HostCsr:
     """`A` with each row i of `B` at the end of its row `rows[i]`. Those may repeat."""
-    dtype = np.promote_types(B.indices.dtype, _index_dtype(len(A.data) + len(B.data)))
+    dtype = np.promote_types(B.indices.dtype, index_dtype(len(A.data) + len(B.data)))
     lengths, indptr = np.diff(B.indptr).astype(dtype), np.zeros(len(A.indptr), dtype)
     np.add.at(indptr, rows + 1, lengths)
     np.cumsum(indptr, out=indptr)
@@ -39,9 +37,9 @@ def appended(A: HostCsr, rows: NDArray[Any], B: HostCsr) -> HostCsr:
     return C
 
 
-def unique(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def unique(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`np.unique` with its inverse, for indices that repeat: only the distinct ones are sorted."""
-    dtype, count = _index_dtype(len(keys)), np.zeros(1, np.int64)
+    dtype, count = index_dtype(len(keys)), np.zeros(1, np.int64)
     table = np.zeros(1 << (3 * len(keys) // 2).bit_length(), dtype)
     found, labels = np.empty_like(keys), np.empty(len(keys), dtype)
     kernels.label(1, for_kernels(keys), table, found, labels, count)
@@ -51,10 +49,6 @@ def unique(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return found[order], places.take(labels)
 
 
-def _empty(like: HostCsr, indptr: NDArray[Any], dtype: np.dtype[Any]) -> HostCsr:
+def _empty(like: HostCsr, indptr: np.ndarray, dtype: np.dtype) -> HostCsr:
     data, indices = (np.empty(indptr[-1], kind) for kind in (like.data.dtype, dtype))
     return CsrArrays(data, indices, indptr, like.shape)
-
-
-def _index_dtype(*sizes: int) -> np.dtype[Any]:
-    return np.dtype(np.int32 if max(sizes) < 1 << 31 else np.int64)

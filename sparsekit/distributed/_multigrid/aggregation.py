@@ -5,7 +5,6 @@ three links apart (N. Bell, S. Dalton and L. Olson, SIAM J. Sci. Comput. 34 (201
 an aggregate may have members on several ranks. It belongs to the rank of its root.
 """
 
-from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import JOINING_ROUNDS, MUTUAL, WEAK, HostCsr, Strength
 from sparsekit.kernels.host import CpuAggregator
+from sparsekit.kernels.indexing import expand_ranges
 
-from .._ranks import Ranks
-from .numbering import Halo, Numbering, padded
+from .numbering import Halo, Halos, Numbering, padded
 
 # Odd, so that multiplying by it shuffles the 64-bit numbers.
 _SHUFFLE: Final = np.uint64(0x9E3779B97F4A7C15)
@@ -24,8 +23,8 @@ _SHUFFLE: Final = np.uint64(0x9E3779B97F4A7C15)
 class DistributedAggregator(CpuAggregator):
     """Aggregates are numbered cyclically, like columns. The roots returned are this rank's."""
 
-    def __init__(self, ranks: Ranks, halo_of: Callable[[HostCsr], Halo]) -> None:
-        self._ranks, self._halo_of = ranks, halo_of
+    def __init__(self, halos: Halos) -> None:
+        self._ranks, self._halo_of = halos.ranks, halos.of
 
     def strength(
         self, A: HostCsr, diagonal: NDArray[Any], threshold: float, *_: Any
@@ -104,6 +103,5 @@ def _within(A: HostCsr, grades: NDArray[Any], halo: Halo) -> NDArray[Any]:
 
 def _entries_of(A: HostCsr, rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """For each entry of some rows, its row and its place."""
-    lengths = A.indptr[rows + 1] - A.indptr[rows]
-    shifts = A.indptr[rows + 1] - lengths.cumsum()
-    return np.repeat(rows, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+    which, at = expand_ranges(A.indptr[rows], A.indptr[rows + 1])
+    return rows[which], at

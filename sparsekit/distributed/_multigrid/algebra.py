@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sparsekit.kernels import get_backend, host
 from sparsekit.kernels.algebra import CsrArrays, HostCsr, SparseAlgebra, algebra_of
 from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.indexing import rows_of
 from sparsekit.kernels.interface import Packed
 
 from .._backend import DistributedBackend
@@ -44,8 +45,8 @@ class DistributedAlgebra(SparseAlgebra[Any]):
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self._local = ranks, algebra_of(get_backend("cpu"))
-        self._halo = Halos(ranks).of
-        self.aggregator = DistributedAggregator(ranks, self._halo)
+        halos = Halos(ranks)
+        self._halo, self.aggregator = halos.of, DistributedAggregator(halos)
 
     def own_rows(self, n: int) -> range:
         first = Numbering(self.ranks, n).first
@@ -72,7 +73,7 @@ class DistributedAlgebra(SparseAlgebra[Any]):
     def get(self, A: HostCsr) -> HostMatrix:
         """The whole of a small matrix, on every rank."""
         rows, columns = (Numbering(self.ranks, count) for count in A.shape)
-        own = rows.first + np.repeat(np.arange(rows.count), np.diff(A.indptr))
+        own = rows.first + rows_of(A.indptr)
         entries = A.data, own, columns.to_global(A.indices)
         return gather_entries(self.ranks, *entries, (rows.whole, columns.whole))
 

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays, HostCsr
-from sparsekit.kernels.arrays import HostMatrix, csr_array
+from sparsekit.kernels.arrays import csr_array
+from sparsekit.kernels.indexing import index_dtype, offsets_of
 
-from ...files._assemble import index_dtype
-from .._halo import HaloPlan, fields, plan_halo_exchange, records
+from .._halo import HaloPlan, plan_halo_exchange
 from .._ranks import Counts, Ranks
 
 
@@ -29,7 +29,7 @@ class Numbering:
 
     def __init__(self, ranks: Ranks, count: int) -> None:
         self.ranks, self.count = ranks, count
-        self.cuts = np.append(0, ranks.all_gather(count).cumsum())
+        self.cuts = offsets_of(ranks.all_gather(count))
         self.first, self.whole = int(self.cuts[ranks.rank]), int(self.cuts[-1])
 
     def to_global(self, indices: NDArray[Any]) -> NDArray[Any]:
@@ -41,11 +41,7 @@ class Numbering:
     def _rotated(self, numbers: NDArray[Any], first: int) -> NDArray[Any]:
         """`(numbers - first) % whole`, without the divisions."""
         rotated = np.subtract(numbers, first, dtype=index_dtype(self.whole))
-        return np.asarray(np.add(rotated, self.whole, out=rotated, where=rotated < 0))
-
-    def as_scipy(self, A: HostCsr) -> HostMatrix:
-        """A matrix with these columns, at its full width."""
-        return csr_array(A[:3], (A.shape[0], self.whole))
+        return np.asarray(rotated + (rotated < 0) * rotated.dtype.type(self.whole))
 
 
 class Halo:
@@ -90,14 +86,12 @@ class Halo:
 
     def extended(self, values: NDArray[Any]) -> NDArray[Any]:
         """A vector with the halo's elements after its own."""
-        plan = self.plan
-        theirs = self.columns.ranks.exchange(values[plan.sent], plan.sends, plan.receives)()
-        return np.concatenate([values, theirs])
+        return np.concatenate([values, self.plan.fetch(self.columns.ranks, values)()])
 
     def overlapped(self, B: HostCsr, columns: Numbering) -> tuple[HostCsr, "Halo"]:
         """`B` with the halo's rows of it below its own, `localised` by the halo that those have."""
         plan = self.plan
-        wanted = columns.as_scipy(B)[plan.sent]
+        wanted = csr_array(B[:3], (B.shape[0], columns.whole))[plan.sent]
         wanted = CsrArrays(wanted.data, wanted.indices, wanted.indptr, B.shape)
         data, indices, indptr, _ = send_rows(columns, wanted, plan.sends, plan.receives)
         dtype = index_dtype(columns.whole, len(B.data) + len(data))
@@ -115,14 +109,14 @@ class Halos:
     """Finds a pattern's `Halo` once, with its plan, for as long as its indices live."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._serials = ranks, itertools.count(1)
+        self.ranks, self._serials = ranks, itertools.count(1)
         self._known: dict[tuple[int, int], tuple[int, Halo]] = {}
 
     def of(self, A: HostCsr) -> Halo:
         serial, halo = self._known.get(key := (id(A.indices), A.shape[1]), (0, None))
         # Two patterns may share an array on some ranks only.
-        if (self._ranks.all_gather(serial) != serial).any() or halo is None:
-            halo = Halo(Numbering(self._ranks, A.shape[1]), A)
+        if (self.ranks.all_gather(serial) != serial).any() or halo is None:
+            halo = Halo(Numbering(self.ranks, A.shape[1]), A)
             self._known[key] = next(self._serials), halo
             weakref.finalize(A.indices, self._known.pop, key, None)
         return halo
@@ -131,10 +125,11 @@ class Halos:
 def send_rows(columns: Numbering, A: HostCsr, sends: Counts, receives: Counts) -> HostCsr:
     """`Ranks.exchange` for the rows of a matrix."""
     exchange = columns.ranks.exchange
-    indptr = np.append(0, exchange(np.diff(A.indptr).astype(np.int64), sends, receives)().cumsum())
+    indptr = offsets_of(exchange(np.diff(A.indptr).astype(np.int64), sends, receives)())
     counts = _entries(A.indptr, sends), _entries(indptr, receives)
-    data, numbers = fields(exchange(records(A.data, columns.to_global(A.indices)), *counts)())
-    return CsrArrays(data, columns.to_cyclic(numbers), indptr, (len(indptr) - 1, columns.count))
+    came = exchange(np.rec.fromarrays([A.data, columns.to_global(A.indices)]), *counts)()
+    data, indices = came["f0"].copy(), columns.to_cyclic(came["f1"])
+    return CsrArrays(data, indices, indptr, (len(indptr) - 1, columns.count))
 
 
 def padded(A: HostCsr, height: int) -> HostCsr:

@@ -20,8 +20,7 @@ class DistributedPacked(Packed):
     def __init__(
         self, ranks: Ranks, backend: Backend, dtype: np.dtype[Any], plan: HaloPlan, parts: Split
     ) -> None:
-        self._backend, self._plan = backend, plan
-        self._rest = parts.off_diagonal, parts.boundary, parts.halo
+        self._backend, self._plan, self._rest = backend, plan, parts[1:]
         self._block = backend.pack(parts.block, dtype, "auto")
         self.shape, self.dtype, self.layout = parts.block.shape, dtype, self._block.layout
         rest = backend.pack(parts.off_diagonal, dtype, "auto") if len(parts.halo) else None

@@ -106,7 +106,7 @@ class Multigrid(multigrid.Multigrid):
                 agree(**{f"a_row_of_{name}": None if array is None else np.shape(array)[1:]})
         with ranks.together(system.where):
             super().__init__(system, **arrays, **options)
-        self.shape, self._serial = (len(system.rows),) * 2, f"number {next(ranks.serials)}"
+        self.shape, self._serial = (len(system.rows),) * 2, next(ranks.serials)
 
     def __matmul__(self, x: Any) -> Any:
         with (ranks := self._system.ranks).together() as agree:
