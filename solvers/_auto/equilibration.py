@@ -43,7 +43,9 @@ def with_rows_scaled(setup: Setup, system: System) -> Setup:
 
     A method that minimises the residual would otherwise attend to the largest rows alone. Rows that
     dwarf their own diagonal entry owe their size to the units of the columns, which a
-    preconditioner on the right undoes, so such a matrix is left as it is.
+    preconditioner on the right undoes, so such a matrix is left as it is. So is a preconditioned
+    Hermitian one with a full diagonal, where the large rows are mostly good conductors: scaled
+    down, they would hide how little flows in and out of them.
     """
     if not system.has_entries or system.diagonal is None:
         return setup
@@ -51,6 +53,8 @@ def with_rows_scaled(setup: Setup, system: System) -> Setup:
     most = system.maximum(sizes)
     is_uneven = system.anywhere(((sizes > 0) & (sizes < most / _ALIKE)).any())
     if not is_uneven or system.anywhere(((diagonal > 0) & (diagonal < sizes / _ALIKE)).any()):
+        return setup
+    if setup.M and not system.anywhere(not diagonal.all()) and system.is_hermitian():
         return setup
     xp = namespace(sizes)
     powers = xp.where(sizes > 0, exponent(most) - xp.frexp(sizes)[1], 0)

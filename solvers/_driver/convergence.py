@@ -3,9 +3,9 @@
 The norm of a residual depends on the units of the rows, so it can be small while whole equations
 are unsolved. The componentwise backward error, `|r| / (|A||x| + |b|)`, does not (W. Oettli and
 W. Prager, Numer. Math. 6 (1964), 405-409), and where it is small too, `x` stands. But it is also
-large where a right answer decays to nothing, and it says little while the iterates of an
-ill-conditioned system still move. Then the error is estimated, by solving for the correction that
-the worst rows ask for.
+large where a right answer decays to nothing. Then the error is estimated, by solving for the
+correction that the worst rows ask for. Once `x` has been seen to move far for a small backward
+error, neither is trusted, and `x` is refined until it is about as good as a direct solve's.
 """
 
 import math
@@ -33,8 +33,8 @@ _NOISY: Final = 1e-6
 _IN_RANGE: Final = 0.005
 _TINY: Final = 1e-320
 
-RoughSolver: TypeAlias = Callable[[Rows, float], Rows]
-"""From a right-hand side and a norm for its residual, an attempt at the solution."""
+RoughSolver: TypeAlias = Callable[[Rows, float], float]
+"""From a right-hand side and a norm for its residual, the norm of a solution, or infinity."""
 
 
 class Correction(NamedTuple):
@@ -42,8 +42,15 @@ class Correction(NamedTuple):
 
     residual: Rows
     goal: float
-    estimate: Callable[[Rows], float | None] | None = None
-    """From the residual that it has left, the error of `x`, if it went far enough to tell."""
+
+
+class _Doubt(NamedTuple):
+    """An iterate that was not accepted. Its `suspects` are `mended` at a residual of that norm."""
+
+    x: Rows
+    r: Rows
+    suspects: Rows
+    mended: float
 
 
 class ConvergenceTest:
@@ -58,44 +65,38 @@ class ConvergenceTest:
         self._noise = self._eps / 2 + 8 * math.ulp(1.0)
         self._rtol = max(rtol, self._noise / 4)
         self._allowed = _ERROR_PER_RTOL * self._rtol
+        self._x_norm, self._is_ill_conditioned = _TINY, False
+        self._doubt: _Doubt | None = None
         self.is_strict = self._allowed < 1
+        self.drift = 0.0
+        """How far `x` moved while a long run gained its last digit."""
         self.error: float | None = None
 
     def verdict(
-        self,
-        r: Rows,
-        r_norm: float,
-        drift: float,
-        done: Correction | None,
-        solve: RoughSolver | None,
+        self, r: Rows, r_norm: float, solve: RoughSolver | None
     ) -> Status | Correction | None:
-        """The status of `x`, or the solve that would settle it, or None if it is unfinished.
-
-        `r` is its true residual, `drift` how far it moved while `r` lost its last digit, and `done`
-        the correction that has just led to it.
-        """
-        system, is_met, is_loose = self._system, r_norm <= self._target, not self.is_strict
-        self.error, x_norm = None, system.norm(self._x) or _TINY
-        if is_met and is_loose and not self._is_noisy(8 * system.largest_entry * x_norm):
-            return Status.CONVERGED
-        for sizes in self._sizes():
-            errors = abs(r) / sizes
-            is_right = is_loose or self._vouches(self._rms(errors), drift / x_norm)
-            is_right = is_right or self._accepts(self._bound(r, sizes, errors, x_norm))
-            if is_met and is_right:
-                break
-        size = system.norm(sizes)
-        if not (is_met or r_norm <= 4 * self._eps * size):
+        """From its residual: the status of `x`, a solve to settle it, or None if unfinished."""
+        system, is_met = self._system, r_norm <= self._target
+        self.error, self._x_norm = None, (x_norm := system.norm(self._x) or _TINY)
+        if not (is_met or r_norm <= self.rounding_level()):
             return None
-        if not is_right:
-            r = r * (errors > 4 * self._noise)
-            if not self._accepts(done.estimate(r) if done and done.estimate else None):
-                return self._correction(r, sizes)
-        if is_met and not self._is_noisy(size):
+        if is_met and not (self.is_strict or self._is_noisy(8 * system.largest_entry * x_norm)):
+            return Status.CONVERGED
+        before = self._review(self._doubt) if self._doubt else math.inf
+        for sizes in self._sizes():
+            backward = self._rms(errors := abs(r) / sizes)
+            self._note_move(self.drift / x_norm, backward)
+            is_right = not self.is_strict or self._vouches(backward, before)
+            if is_right or self._accepts(self._bound(r, sizes, errors)):
+                break
+        else:
+            if correction := self._correction(r, sizes, errors, backward):
+                return correction
+        if is_met and not self._is_noisy(system.norm(sizes)):
             return Status.CONVERGED
         if solve is None:
             return None
-        self.error = max(self.error or 0, self._rounding_error(sizes, solve) / x_norm)
+        self.error = max(self.error or 0, self._rounding_error(solve) / x_norm)
         if not self.error < 1:
             return Status.STAGNATED
         return Status.CONVERGED if is_met else Status.PRECISION_LIMIT
@@ -120,18 +121,31 @@ class ConvergenceTest:
     def _rms(self, vector: Rows) -> float:
         return self._system.norm(vector) / math.sqrt(self._system.n)
 
-    def _vouches(self, backward: float, drift: float) -> bool:
-        """Whether this `backward` error is enough, given the signs of an ill-conditioned `A`."""
-        if backward <= 8 * self._noise:  # No direct solve does better.
-            return True
-        if drift > self._allowed or not backward <= _SLACK * self._rtol:
-            return False
-        return backward <= self._rtol or self._system.contrast <= _EVEN
+    def _review(self, doubt: _Doubt) -> float:
+        """Set a correction against the backward error that it answers, and return that."""
+        *_, sizes = self._sizes()
+        move, backward = self._system.magnitudes(self._x - doubt.x), self._rms(doubt.r / sizes)
+        self._note_move(self._rms(move / sizes), backward)
+        return backward
+
+    def _note_move(self, move: float, backward: float) -> None:
+        """The condition number is about this relative `move` over its `backward` error, or more."""
+        if move > _ERROR_PER_RTOL * max(backward, self._rtol):
+            self._is_ill_conditioned = True
+
+    def _vouches(self, backward: float, before: float) -> bool:
+        """Whether this `backward` error is enough. The last correction started from `before`."""
+        if self._is_ill_conditioned:
+            is_at_rest = before / 2 < backward <= 16 * self._eps
+            return is_at_rest or backward <= max(self._rtol**2, 2 * self._eps)
+        is_near = backward <= _SLACK * self._rtol
+        is_small = backward <= max(self._rtol, 8 * self._noise)
+        return is_small or (is_near and self._system.contrast <= _EVEN)
 
     def _accepts(self, error: float | None) -> bool:
-        """Note an estimate of the error, if there is one, and tell whether it is small enough."""
-        self.error = error
-        return error is not None and error <= self._allowed
+        """Note an estimate of the error's norm, if there is one, and tell whether it is small."""
+        self.error = error and error / self._x_norm
+        return self.error is not None and self.error <= self._allowed
 
     def _is_noisy(self, size: float) -> bool:
         """Whether the residual, a difference of terms of this `size`, may be rounding error."""
@@ -139,35 +153,39 @@ class ConvergenceTest:
             2 * self._target, _NOISY * self._b_norm
         )
 
-    def _correction(self, r: Rows, sizes: Rows) -> Correction:
-        """The solve that mends the worst rows, or in a tail only goes far enough to measure."""
-        system, norm, x, origin = self._system, self._system.norm, self._x, copy_of(self._x)
-        backward = self._rms(errors := abs(r) / sizes)
-        suspects = errors >= backward / 2
-        mended = norm(r * suspects) / _MEASURING_GAIN
+    def _correction(self, r: Rows, sizes: Rows, errors: Rows, backward: float) -> Correction | None:
+        """The solve that mends the worst rows, unless the last has shown the error to be small."""
+        norm, noise, wanted = self._system.norm, self._noise, self._rtol
+        if self._is_ill_conditioned:  # The last digits count, once the other rows are mended.
+            noise, wanted = min(noise, max(backward / 400, self._eps / 4)), wanted**2
+        r, suspects = r * (is_real := errors > 4 * noise), errors >= backward / 2
+        if not self._is_ill_conditioned and self._accepts(self._estimate(r)):
+            return None
         # Far larger rows may have to reach their rounding level first, where they drop out of `r`.
-        reachable = self._noise * norm(sizes * (errors > 0))
-        if system.contrast <= _EVEN and self._is_tail(sizes, errors):
-            # There are always larger rows here, and those below their rounding level hide nothing.
-            goal, mended = 0.3 * mended, max(mended, 3 * reachable)
-        else:
-            goal = 0.3 * mended * min(_MEASURING_GAIN * self._rtol / backward, 1)
+        reachable, size = noise * norm(sizes * is_real), norm(r * suspects)
+        goal = mended = size / _MEASURING_GAIN
+        if self._is_ill_conditioned or not self._is_tail(sizes, errors):
+            goal = min(goal, size * wanted / backward)
+        else:  # Measuring will do, and larger rows hide nothing below their rounding level.
+            mended = max(mended, 3 * reachable)
+        self._doubt = _Doubt(copy_of(self._x), r, suspects, mended)
+        return Correction(r, max(0.3 * goal, reachable))
 
-        def estimate(rest: Rows) -> float | None:
-            if not norm(rest * suspects) <= mended:
-                return None
-            # Still smaller rows may have escaped. They are allowed a condition number of 1000.
-            unsolved = 1e3 * norm(rest / beside(rest, system.row_sizes + _TINY))
-            return max(norm(x - origin), unsolved) / (norm(x) or _TINY)
+    def _estimate(self, r: Rows) -> float | None:
+        """The error, by how far a correction has moved `x`, if it went far enough to tell."""
+        norm, doubt = self._system.norm, self._doubt
+        if not doubt or not norm(r * doubt.suspects) <= doubt.mended:
+            return None
+        # Still smaller rows may have escaped. They are allowed a condition number of 1000.
+        unsolved = 1e3 * norm(r / beside(r, self._system.row_sizes + _TINY))
+        return max(norm(self._x - doubt.x), unsolved)
 
-        return Correction(r, max(goal, reachable), estimate)
-
-    def _bound(self, r: Rows, sizes: Rows, errors: Rows, x_norm: float) -> float | None:
+    def _bound(self, r: Rows, sizes: Rows, errors: Rows) -> float | None:
         """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5), for a tail of `x`."""
         margins = self._system.dominance_beside(r)
         if margins is None or not self._is_tail(sizes, errors):
             return None
-        return self._system.maximum(abs(r) / margins) * math.sqrt(self._system.n) / x_norm
+        return self._system.maximum(abs(r) / margins) * math.sqrt(self._system.n)
 
     def _is_tail(self, sizes: Rows, errors: Rows) -> bool:
         """Whether the unsolved rows are where `x` fades out, and not a field in smaller units.
@@ -183,7 +201,7 @@ class ConvergenceTest:
                 return False
         return True
 
-    def _rounding_error(self, sizes: Rows, solve: RoughSolver) -> float:
+    def _rounding_error(self, solve: RoughSolver) -> float:
         """How far rounding errors could move `x`.
 
         An inconsistent singular system also reaches the rounding level, by blowing `x` up along a
@@ -194,21 +212,14 @@ class ConvergenceTest:
         """
         system, norm, scale = self._system, self._system.norm, math.sqrt(0.5)
         x, b = (cast(rows, double_of(dtype_of(self._x))) for rows in (self._x, self._b))
+        *_, sizes = self._sizes()
 
-        def move_for(push: Rows, runs: int = 1) -> float:
-            if not (goal := min(norm(push) / 4, _IN_RANGE * self._b_norm)):
-                return 0.0
-            move, rest = 0 * push, push
-            for _ in range(runs):
-                move = move + solve(rest, goal)
-                if norm(rest := system.residual(push[None], move[None])[0]) <= 2 * goal:
-                    return norm(move)
-            return math.inf
+        def move_for(push: Rows) -> float:
+            return solve(push, min(norm(push) / 4, _IN_RANGE * self._b_norm))
 
         if (level := self._eps * norm(sizes)) > max(_NOISY, math.sqrt(self._eps)) * self._b_norm:
-            along_x = beside(x, system.row_sizes) * (x / (norm(x) or _TINY))
-            # It is so smooth that one run may drift, which is no sign of singularity.
-            if move_for(along_x * (level / (norm(along_x) or 1)), runs=3) == math.inf:
+            along_x = beside(x, system.row_sizes) * (x / self._x_norm)
+            if move_for(along_x * (level / (norm(along_x) or 1))) == math.inf:
                 return math.inf
         move = move_for(self._eps * sizes * (x / (abs(x) + _TINY)))
         residual = system.residual(scale * b[None], scale * x[None])[0] / scale

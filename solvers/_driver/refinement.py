@@ -109,11 +109,9 @@ class Refinement:
                 return
             if observe:
                 observe(lambda: candidates - self.x[rows])
-        are_taken = [
+        for i, column in enumerate(columns):
             column.conclude(courses[i], candidates[i], residuals[i], sizes[i], setup)
-            for i, column in enumerate(columns)
-        ]
-        self._residuals = residuals if all(are_taken) and self.unsolved else None
+        self._residuals = residuals if self.unsolved else None
 
     def _true_residuals(self, rows: slice | list[int]) -> Rows:
         x = self.x[rows]

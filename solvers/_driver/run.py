@@ -28,6 +28,11 @@ _CHECKED_EVERY: Final = 10
 _SUSPICIOUS: Final = 100 * _CHECKED_EVERY
 # A run this long may be chasing slow modes, and a copy of its iterate costs little beside it.
 _LONG_RUN: Final = 50
+# A run's own residual may drift from the true one, or be in another norm, so one may not do.
+_MOST_ROUGH_RUNS: Final = 3
+
+FINISHED: Final = Status.CONVERGED, Status.PRECISION_LIMIT
+"""The ends of a run that has gone as far as it was asked to, or as its precision allows."""
 
 Patience: TypeAlias = Callable[[int, float], bool]
 """Whether to leave a run, from the steps that it has taken and those that it seems to need."""
@@ -99,10 +104,17 @@ def substitute(setup: Setup, residuals: Rows, courses: Sequence[Course]) -> Rows
 
 def solve_roughly(
     system: System, steps: int, patient: bool, setup: Setup, b: Rows, goal: float
-) -> Rows:
-    """One `run` for a vector `b`, which is left once it seems unable to reach its `goal`."""
-    course = Course(system.norm(b), goal, steps, within(steps))
-    return run(setup, system, copy_of(b)[None], [course], patient=patient)[0]
+) -> float:
+    """The norm of an `x` that leaves of the vector `b` about `goal`. Infinite if none is found."""
+    x, r = 0 * b, b
+    for _ in range(_MOST_ROUGH_RUNS if goal else 0):
+        course = Course(system.norm(r), goal, steps, within(steps))
+        x = x + run(setup, system, copy_of(r)[None], [course], patient=patient)[0]
+        if system.norm(r := system.residual(b[None], x[None])[0]) <= 2 * goal:
+            return system.norm(x)
+        if course.status not in FINISHED:
+            break
+    return math.inf if goal else 0.0
 
 
 def run(

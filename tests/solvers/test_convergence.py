@@ -127,6 +127,29 @@ def test_a_small_backward_error_is_not_enough_if_ill_conditioned(name, data_dir)
     assert error(sk.solve(A, A @ exact, preconditioner="ic").x, exact) < 1e-4
 
 
+@pytest.mark.parametrize("method", ["cg", "gmres", "bicgstab", "minres"])
+@pytest.mark.parametrize("contrast", [1e8, 1e9, 1e11])
+def test_a_weakly_coupled_region_is_solved_about_as_well_as_by_factors(method, contrast):
+    A, b, exact = sealed_chamber(contrast, width=8)
+    assert error(sk.solve(A, b, method=method).x, exact) < 3e-14 * contrast
+
+
+def conductors(contrast, side=20):
+    """Flow from one edge to the other, past two blocks that conduct far better than the rest."""
+    k, cells = np.ones((side, side)), np.arange(side**2)
+    k[3:8, 2:9] = k[11:17, 9:14] = contrast
+    i, j = sp.triu(laplacian(side, side), 1).nonzero()
+    G = sp.coo_array((2 / (1 / k.flat[i] + 1 / k.flat[j]), (i, j)), (side**2, side**2))
+    held = (cells < side) | (cells >= side**2 - side)
+    return (sp.diags_array((G + G.T).sum(1) + held) - G - G.T).tocsr(), 1.0 * (cells < side)
+
+
+@pytest.mark.parametrize(("method", "contrast"), [("minres", 1e8), ("gmres", 1e9), ("gmres", 1e10)])
+def test_good_conductors_are_solved_although_a_run_may_raise_the_residual(method, contrast):
+    A, b = conductors(contrast)
+    assert error(sk.solve(A, b, method=method).x, sl.spsolve(A, b)) < 1e-4
+
+
 def test_iterates_that_still_move_are_not_taken_for_the_answer():
     """The rows of a beam are all alike, so nothing else betrays its condition number."""
     A, exact = laplacian(150) @ laplacian(150), np.random.default_rng(0).standard_normal(150)
@@ -213,3 +236,14 @@ def test_a_first_guess_that_cannot_be_bettered_still_converges(options, rng):
     x = rng.random(900)
     b = A @ x + 1e-10
     assert relative_residual(A, sk.solve(A, b, x0=x, **options).x, b) <= 1e-8
+
+
+@pytest.mark.parametrize("method", ["cg", "minres", "gmres", "bicgstab"])
+def test_a_good_first_guess_outlives_a_failed_search_for_a_better(method, rng):
+    for _ in range(5):
+        scales = 2.0 ** rng.integers(-20, 21, 196)
+        A, x = sp.diags_array(scales) @ laplacian(14, 14), 1 + rng.random(196)
+        A, x = (A @ sp.diags_array(scales)).tocsr(), x / scales
+        x0 = x * (1 + 1e-10 * rng.random(196))
+        result = sk.solve(A, A @ x, x0=x0, method=method, preconditioner=None, maxiter=30)
+        assert error(result.x, x) < 1e-6
