@@ -38,6 +38,7 @@ __all__ = [
     "streaming",
     "survey",
     "view",
+    "without_duplicates",
 ]
 
 _CLASSES: dict[str, type[HostMatrix]] = {
@@ -56,6 +57,26 @@ def plain(matrix: HostMatrix, copy: bool = False) -> HostMatrix:
     return _CLASSES[matrix.format](arrays, matrix.shape, copy=copy)
 
 
+def without_duplicates(matrix: HostMatrix) -> HostMatrix:
+    """A valid matrix in its format, sorted and with duplicates summed, copied if it was not."""
+    if matrix.format == "coo" and matrix.ndim == 2 and matrix.shape[0] <= 8 * matrix.nnz:
+        return matrix.tocsr().tocoo(copy=False)  # A counting sort, unless rows are too many for it.
+    if matrix.format != "coo" and survey.has_large_pattern(matrix):
+        matrix.has_canonical_format = survey.is_canonical(matrix, max(matrix.shape))
+    if matrix.has_canonical_format:
+        return matrix
+    if matrix.format == "bsr":  # SciPy would sum in Python, block by block.
+        return without_duplicates(matrix.tocsr()).tobsr(matrix.blocksize).sorted_indices()
+    if survey.is_large_csr(matrix):
+        arrays = flat_copy(matrix.data), flat_copy(matrix.indices), matrix.indptr.copy()
+        survey.sort_rows(matrix := type(matrix)(arrays, matrix.shape))
+        matrix.has_canonical_format = survey.is_canonical(matrix, matrix.shape[-1])
+    else:
+        matrix = matrix.copy()
+    matrix.sum_duplicates()
+    return matrix
+
+
 def canonical(matrix: HostMatrix, dtype: np.dtype) -> HostMatrix:
     """A valid matrix as sorted CSR of `dtype`, in which repeats are summed, copied only as needed.
 
@@ -63,12 +84,7 @@ def canonical(matrix: HostMatrix, dtype: np.dtype) -> HostMatrix:
     """
     source = plain(matrix)
     source.data = source.data.astype(dtype, copy=False)
-    rows = source.tocsr()
-    if survey.is_large_csr(rows):
-        rows = _sorted(rows)
-    if not rows.has_canonical_format:
-        rows = rows.copy()
-        rows.sum_duplicates()
+    rows = without_duplicates(source.tocsr())
     narrowest = index_dtype(rows.nnz, *rows.shape)
     rows.data = np.ascontiguousarray(rows.data)
     rows.indices = np.ascontiguousarray(rows.indices, narrowest)
@@ -131,16 +147,6 @@ def view(matrix: HostMatrix, dtype: np.dtype) -> CpuMatrix:
     if matrix.format == "csr" or matrix.blocksize == (1, 1):
         return Csr(matrix.shape, data, *pattern)
     return Bsr(matrix.shape, matrix.blocksize, data, *pattern)
-
-
-def _sorted(rows: HostMatrix) -> HostMatrix:
-    """A large CSR matrix or a sorted copy of it, with SciPy told what it would find out alone."""
-    if not (is_canonical := survey.is_canonical(rows, rows.shape[1])):
-        arrays = flat_copy(rows.data), flat_copy(rows.indices), rows.indptr.copy()
-        survey.sort_rows(rows := csr_array(arrays, rows.shape))
-        is_canonical = survey.is_canonical(rows, rows.shape[1])
-    rows.has_canonical_format = is_canonical
-    return rows
 
 
 def _values(data: np.ndarray, dtype: np.dtype) -> np.ndarray:

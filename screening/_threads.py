@@ -2,16 +2,12 @@
 
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
+from sparsekit.files._threads import Item, Result, map_ahead
 from sparsekit.kernels.runtime.pool import get_num_threads
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def thread_count() -> int:
@@ -25,18 +21,8 @@ def in_order(
 ) -> Iterator[Result]:
     """`map` on so many threads. At most twice as many results exist at a time."""
     if threads == 1:
-        yield from map(function, items)
-        return
-    pool, pending = ThreadPoolExecutor(threads, "sparsekit"), deque[Future[Result]]()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) == 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        return map(function, items)
+    return map_ahead(function, items, threads, 2 * threads - 1)
 
 
 @cache

@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from sparsekit._core.arguments import host_matrix
-from sparsekit._core.dense import as_array, like
+from sparsekit._core.dense import as_array, cast, like
 from sparsekit._core.extras import is_sparse_tensor, is_tensor
 from sparsekit._core.multiply import native_array
 from sparsekit._core.operator import Operator
@@ -20,7 +20,7 @@ from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend
 from sparsekit.sharding import ShardedOperator
 
-from ._rows import Rows, cast, is_on_host, zeros_like
+from ._rows import Rows, is_on_host, zeros_like
 from ._systems.base import System, check_finite
 from ._systems.matrix_free import DenseSystem, MatrixFreeSystem
 from ._systems.resident import MirroredSystem, ResidentSystem

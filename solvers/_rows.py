@@ -4,12 +4,13 @@ Its vectors are the rows of NumPy arrays, or of tensors where the device itself 
 """
 
 import sys
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import TypeIs
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import Array, Vectors, as_tensor, dtype_of
 from sparsekit.kernels.host import survey
 from sparsekit.kernels.interface import Backend
@@ -97,23 +98,6 @@ def double_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def single_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Single precision, complex if `dtype` is."""
     return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
-
-
-@overload
-def cast(rows: NDArray[Any], dtype: np.dtype[Any], copy: bool = ...) -> NDArray[Any]: ...
-@overload
-def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = ...) -> Rows: ...
-def cast(rows: Rows, dtype: np.dtype[Any], copy: bool = False) -> Rows:
-    """`rows` in C order and of type `dtype`: the same memory if it is so already, unless `copy`."""
-    if is_on_host(rows):
-        if copy and rows.dtype == dtype:
-            return flat_copy(rows).reshape(rows.shape)
-        return rows.astype(dtype, order="C", copy=False)
-    torch = sys.modules["torch"]
-    form = torch.contiguous_format
-    return (
-        as_tensor(rows).to(getattr(torch, dtype.name), copy=copy, memory_format=form).contiguous()
-    )
 
 
 def copy_of(rows: Rows) -> Rows:

@@ -15,7 +15,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from sparsekit._core.dense import as_array
+from sparsekit._core.dense import as_array, cast
 from sparsekit.kernels import get_backend
 
 from . import _arguments
@@ -26,7 +26,7 @@ from ._driver.refinement import Refinement
 from ._driver.run import Setup
 from ._methods import CG, GMRES, MINRES, BiCGSTAB, Krylov
 from ._result import Status
-from ._rows import Rows, cast
+from ._rows import Rows
 from ._scaling import norm
 from ._systems.base import System
 from ._systems.resident import ResidentSystem

@@ -24,7 +24,7 @@ _WORTH_THREADS: Final = 1 << 22
 class HostBlocks:
     """The blocks of `WIDTH` auxiliary functions, of which as many stay in memory as `budget` holds.
 
-    A shelf is a pair of arrays or datasets, (blocks, rows, WIDTH), in float64 and in float32.
+    A tier is a pair of arrays or datasets, (blocks, rows, WIDTH), in float64 and in float32.
     """
 
     def __init__(self, products: Products, count: int, budget: float) -> None:
@@ -36,11 +36,11 @@ class HostBlocks:
             count if self.nbytes <= max(budget, 0) else int(max(budget, 0) // self._block_nbytes)
         )
         self._files: list[Any] = []
-        self._shelves = self._in_memory(resident), self._on_disk(count - resident)
+        self._tiers = self._in_memory(resident), self._on_disk(count - resident)
 
     @property
     def resident_nbytes(self) -> int:
-        doubles = self._shelves[0][0]
+        doubles = self._tiers[0][0]
         return len(doubles) * self._block_nbytes if isinstance(doubles, np.ndarray) else 0
 
     def write(self, first_row: int, values: NDArray[np.float64]) -> None:
@@ -48,10 +48,10 @@ class HostBlocks:
         is_single = first_row >= self._heights[0]
         first_row -= is_single * self._heights[0]
         blocks = values.reshape(len(values), -1, WIDTH).swapaxes(0, 1)
-        split = np.split(blocks, [len(self._shelves[0][0])])
-        for shelf, part in zip(self._shelves, split, strict=True):
+        split = np.split(blocks, [len(self._tiers[0][0])])
+        for tier, part in zip(self._tiers, split, strict=True):
             if len(part):
-                target = shelf[is_single]
+                target = tier[is_single]
                 target[:, first_row : first_row + len(values)] = part.astype(
                     target.dtype, copy=False
                 )
@@ -63,11 +63,11 @@ class HostBlocks:
     def vacate(self) -> None:
         """Move what is in memory to disk."""
         if self.resident_nbytes:
-            arrays, rest = self._shelves
+            arrays, rest = self._tiers
             datasets = self._on_disk(len(arrays[0]))
             for dataset, array in zip(datasets, arrays, strict=True):
                 dataset[...] = array
-            self._shelves = datasets, rest
+            self._tiers = datasets, rest
 
     def contract(
         self, packed: NDArray[np.float64], terms: Sequence[Sequence[Term]], threads: int
@@ -105,9 +105,9 @@ class HostBlocks:
         return J, K
 
     def _block(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        first, second = self._shelves
-        shelf, index = (first, index) if index < len(first[0]) else (second, index - len(first[0]))
-        return shelf[0][index], shelf[1][index]
+        first, second = self._tiers
+        tier, index = (first, index) if index < len(first[0]) else (second, index - len(first[0]))
+        return tier[0][index], tier[1][index]
 
     def _shapes(self, count: int) -> list[tuple[tuple[int, int, int], Any]]:
         doubles, singles = self._heights

@@ -5,11 +5,12 @@ from typing import Any, Final
 
 import numpy as np
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import Vectors, dtype_of
 
 from .._driver.run import Setup
 from .._methods.diagonal import Diagonal
-from .._rows import Rows, beside, cast, double_of, namespace, reciprocal, sizes_of
+from .._rows import Rows, beside, double_of, namespace, reciprocal, sizes_of
 from .._scaling import exponent, scale_by
 from .._systems.base import Action, ScaledAction, System
 

@@ -27,7 +27,7 @@ def estimate(matrix: HostMatrix, symmetric: bool = False, is_large: bool = False
     """
     if not is_large and (small := analyse_if_small(matrix)):
         return small.cost
-    return cost.foreseen(matrix, sides=1 if symmetric else 2)
+    return cost.predicted(matrix, sides=1 if symmetric else 2)
 
 
 def analyse(matrix: HostMatrix, needs_inertia: bool = False, is_large: bool = False) -> Analysis:

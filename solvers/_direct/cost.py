@@ -59,16 +59,16 @@ def worst_case(matrix: HostMatrix, symmetric: bool = False) -> Size:
     return Size(3 * (n + edges) + core**2 / 2, 10 * (n + edges) + core**3 / 3)
 
 
-def foreseen(matrix: HostMatrix, sides: int) -> Cost:
+def predicted(matrix: HostMatrix, sides: int) -> Cost:
     """The cost of the supernodal solver, before any analysis."""
     n = matrix.shape[0]
-    graph = matrix if sides == 1 else _unshuffled(matrix)
+    graph = matrix if sides == 1 else _after_matching(matrix)
     size = min(dissected(graph), worst_case(matrix, sides == 1), key=lambda size: size.flops)
     price = supernodal_cost(n, size, matrix.dtype, sides)
     return price._replace(analysis_seconds=6e-7 * n + 4e-8 * matrix.nnz + price.factor_seconds / 2)
 
 
-def _unshuffled(matrix: HostMatrix) -> HostMatrix:
+def _after_matching(matrix: HostMatrix) -> HostMatrix:
     """About the graph that is factored, if rows must first be exchanged to fill the diagonal.
 
     Each row goes to the column of its largest entry, which is much quicker than a matching.

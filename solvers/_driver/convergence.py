@@ -14,10 +14,11 @@ from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, beside, cast, copy_of, double_of, is_double, namespace, sizes_of
+from .._rows import Rows, beside, copy_of, double_of, is_double, namespace, sizes_of
 from .._systems.base import System
 
 # The relative error that `x` may have, as a multiple of `rtol`.

@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, cast, copy_of, double_of
+from .._rows import Rows, copy_of, double_of
 from .._scaling import largest
 from .._systems.base import System
 from .column import Column, LeastResidual, Limits

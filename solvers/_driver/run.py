@@ -9,12 +9,13 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend
 
 from .._methods.base import Krylov
 from .._result import Status
-from .._rows import Rows, beside, cast, copy_of, is_on_host, to_host
+from .._rows import Rows, beside, copy_of, is_on_host, to_host
 from .._scaling import exponent, scale_by
 from .._systems.base import Action, ScaledAction, System
 

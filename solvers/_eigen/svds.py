@@ -10,6 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.optional import BlockBackend
@@ -18,7 +19,6 @@ from sparsekit.kernels.runtime.blas import serial_blas
 from .. import _arguments
 from .._monitor import Monitor, monitored
 from .._result import Status
-from .._rows import cast
 from .._scaling import norm, scale_by
 from .._systems.rectangular import (
     Adjoint,

@@ -10,12 +10,13 @@ from typing import Any, Final, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
 from sparsekit.kernels.arrays import HostMatrix, Vectors
 from sparsekit.kernels.interface import Backend, Packed
 
-from .._rows import Rows, beside, cast, double_of, sizes_of, to_host, uniform_beside
+from .._rows import Rows, beside, double_of, sizes_of, to_host, uniform_beside
 from .._scaling import largest, norm
 
 # The products from which `|A||x|` is estimated where the entries cannot be had.

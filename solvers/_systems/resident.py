@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit._core.dense import cast
 from sparsekit._core.operator import Operator
 from sparsekit._core.validation import admitted
 from sparsekit.kernels.algebra import CsrArrays, ResidentAlgebra, StoredMatrix, algebra_of
@@ -15,7 +16,7 @@ from sparsekit.kernels.host import plain
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.kernels.optional import TensorBackend
 
-from .._rows import Rows, beside, cast, double_of, is_on_host, namespace
+from .._rows import Rows, beside, double_of, is_on_host, namespace
 from .._scaling import largest, scale_by, taming_exponent
 from .base import ScaledAction, System
 from .sparse import ScaledMatrix, SparseSystem, packed_residual

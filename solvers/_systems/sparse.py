@@ -9,6 +9,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit._core.dense import cast
 from sparsekit._core.multiply import host_product
 from sparsekit._core.operator import Operator
 from sparsekit._core.validation import check_lengths, check_on_all_threads
@@ -18,7 +19,7 @@ from sparsekit.kernels.host import plain, survey
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
-from .._rows import Rows, cast, double_of, is_on_host
+from .._rows import Rows, double_of, is_on_host
 from .._scaling import is_safe_norm, scale_by, taming_exponent
 from .base import ScaledAction, System, check_finite, stack
 

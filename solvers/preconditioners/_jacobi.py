@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend
 
 from .. import _arguments
 from .._methods.diagonal import Diagonal
-from .._rows import Rows, cast, double_of, namespace
+from .._rows import Rows, double_of, namespace
 from .._scaling import exponent, scale_by
 from .._systems.sample import Sample
 from ._base import Placed, Preconditioner

@@ -12,12 +12,13 @@ from typing import Any, Final, NamedTuple, Self
 
 import numpy as np
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra, algebra_of
 from sparsekit.kernels.arrays import Array, Vectors, dtype_of
 from sparsekit.kernels.interface import Backend, Packed
 
 from .. import _arguments
-from .._rows import cast, namespace
+from .._rows import namespace
 from .._systems.base import Action
 from .._systems.block import BlockSystem
 from .._systems.sample import Profile

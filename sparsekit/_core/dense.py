@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import numpy as np
 import scipy.sparse
 
+from sparsekit.kernels.arrays import Array, as_tensor
 from sparsekit.kernels.runtime import torch_internals
+from sparsekit.kernels.runtime.copying import flat_copy
 from sparsekit.kernels.runtime.torch_internals import is_transformed
 
 from .extras import is_tensor, require
@@ -37,6 +39,22 @@ def as_array(name: str, value: object) -> np.ndarray:
 def like(given: object, result: np.ndarray) -> Any:
     """`result` as a tensor if `given` is one."""
     return require("torch").from_numpy(result) if is_tensor(given) else result
+
+
+@overload
+def cast(array: np.ndarray, dtype: np.dtype | str, copy: bool = ...) -> np.ndarray: ...
+@overload
+def cast(array: Array, dtype: np.dtype | str, copy: bool = ...) -> Array: ...
+def cast(array: Array, dtype: np.dtype | str, copy: bool = False) -> Array:
+    """`array` in C order and of type `dtype`: on the same memory if it is so, unless `copy`."""
+    if not isinstance(array, np.ndarray):
+        torch = sys.modules["torch"]
+        kind = getattr(torch, dtype if isinstance(dtype, str) else dtype.name)
+        converted = as_tensor(array).to(kind, copy=copy, memory_format=torch.contiguous_format)
+        return converted.contiguous()
+    if copy and array.dtype == dtype:
+        return flat_copy(array).reshape(array.shape)
+    return array.astype(dtype, order="C", copy=False)
 
 
 def is_bfloat16_tensor(value: object) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsekit.kernels.arrays import making_valid_sparse_tensors
+from sparsekit.kernels.arrays import making_valid_sparse_tensors, type_name
+from sparsekit.kernels.host import plain, without_duplicates
 from sparsekit.kernels.runtime.torch_internals import coo_entries
 
 from .._core.extras import require
@@ -20,7 +21,7 @@ def to_tensor(matrix: Any) -> Any:
     if matrix.ndim != 2 and matrix.format != "coo":
         raise ValueError(f"torch has no {matrix.ndim}-D CSR tensors; convert with .tocoo() first")
     # Torch takes unsorted and repeated indices without complaint, then computes wrongly on them.
-    matrix = _canonical_copy(matrix)
+    matrix = without_duplicates(plain(matrix, copy=True))
     values = torch.from_numpy(matrix.data)
     if matrix.format == "coo":
         coordinates = torch.from_numpy(np.stack(matrix.coords).astype(np.int64))
@@ -37,7 +38,7 @@ def to_tensor(matrix: Any) -> Any:
 
 def from_tensor(tensor: Any) -> Any:
     """A 2-D sparse tensor as a valid SciPy array on the host, on its memory where possible."""
-    layout = str(tensor.layout).removeprefix("torch.").removeprefix("sparse_")
+    layout = type_name(tensor.layout).removeprefix("sparse_")
     if layout not in ("coo", "csr", "csc", "bsr", "bsc"):
         raise TypeError(f"the tensor is {layout}; expected a sparse one. Use sparsekit.from_dense")
     if tensor.ndim != 2 or tensor.dense_dim():
@@ -64,13 +65,3 @@ def from_tensor(tensor: Any) -> Any:
 
 def _host(tensor: Any) -> Any:
     return tensor.numpy(force=True)
-
-
-def _canonical_copy(matrix: Any) -> Any:
-    # SciPy sums a BSR matrix's duplicates in Python, block by block.
-    if matrix.format == "bsr":
-        return _canonical_copy(matrix.tocsr()).tobsr(matrix.blocksize).sorted_indices()
-    matrix = matrix.copy()
-    matrix.has_canonical_format = False
-    matrix.sum_duplicates()
-    return matrix

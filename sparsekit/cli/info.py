@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sparsekit.kernels.host import without_duplicates
+
 from .._core.progress import progress_bar
 from ..files import MatrixInfo, StreamedMatrix
 from ..files._container import ROOT, Container
 from ..files._detect import choose
 from ..files._errors import reading
-from ..files._save import as_format, canonical
+from ..files._save import as_format
 from ._input import add_input_arguments, describe, load_or_stream, opened
 from ._output import check_plot, plotting, print_json, print_table, printable, shape_text
 from ._statistics import Statistics, symmetry
@@ -77,14 +79,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _gather(matrix: Any) -> tuple[Statistics, str | None]:
     """The counts, and the symmetry if the matrix is in memory or is not square."""
     if not isinstance(matrix, StreamedMatrix):
-        entries = canonical(as_format(matrix, "coo"))
+        entries = without_duplicates(as_format(matrix, "coo"))
         statistics = Statistics(entries.shape)
         statistics.add(entries)
         return statistics, symmetry(entries)
     statistics = Statistics(matrix.shape)
     with progress_bar("reading", matrix.shape[0], "rows", None, leave=False) as advance:
         for rows, block in matrix.row_blocks():
-            statistics.add(canonical(block).tocoo(copy=False), rows.start)
+            statistics.add(without_duplicates(block).tocoo(copy=False), rows.start)
             advance(block.shape[0])
     return statistics, None if matrix.shape[0] == matrix.shape[1] else "none"
 

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from sparsekit.kernels.arrays import HostMatrix, dtype_of, with_data
 from sparsekit.kernels.indexing import offsets_of
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
-from sparsekit.solvers._rows import cast
 from sparsekit.solvers._scaling import largest, scale_by
 
 from .._core.arguments import checked_matrix
 from .._core.convert import from_scipy
-from .._core.dense import as_array, like, refuse_gradients
+from .._core.dense import as_array, cast, like, refuse_gradients
 from .._core.extras import is_tensor
 from .._core.multiply import native_array
 from ._startup import init

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 import scipy.sparse
 
-from sparsekit.kernels.host import survey
+from sparsekit.kernels.host import without_duplicates
 
 from .._core.convert import from_scipy
 from .._core.dense import as_array
@@ -212,18 +212,6 @@ def as_dense(argument: str, given: Any) -> Array:
     return array.astype(storable_dtype(argument, array.dtype), copy=False)
 
 
-def canonical(matrix: Any) -> Any:
-    """`matrix`, or else a copy of it that is sorted and has no duplicates."""
-    if matrix.format == "coo" and matrix.shape[0] <= 8 * matrix.nnz:
-        return matrix.tocsr().tocoo(copy=False)  # a counting sort, unless rows are too many for it
-    if matrix.format != "coo" and survey.has_large_pattern(matrix):
-        matrix.has_canonical_format = survey.is_canonical(matrix, max(matrix.shape))
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-    return matrix
-
-
 @contextmanager
 def whole_file(destination: Destination) -> Iterator[BinaryIO]:
     """Yield the stream of a file that holds one matrix, and then publish it."""
@@ -268,12 +256,13 @@ def _write_sparse(destination: Destination, matrix: Any) -> None:
         if destination.format == "anndata" and matrix.format not in ("csr", "csc"):
             require_memory(8 * matrix.shape[0], f"a CSR matrix of shape {matrix.shape}")
             matrix = matrix.tocsr()
-        write_sparse(destination, canonical(matrix))
+        write_sparse(destination, without_duplicates(matrix))
     elif destination.format == "npz":
         with whole_file(destination) as file:
             scipy.sparse.save_npz(file, matrix, compressed=destination.compression is not None)
     elif destination.format == "matrix-market":
-        entries = (canonical(matrix) if matrix.dtype.kind in "biu" else matrix).tocoo(copy=False)
+        summed = without_duplicates(matrix) if matrix.dtype.kind in "biu" else matrix
+        entries = summed.tocoo(copy=False)
         with whole_file(destination) as file:
             matrix_market.write_coordinate(
                 file, entries, entries.nnz, [(entries.data, *entries.coords)]

@@ -15,14 +15,16 @@ def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
 ) -> Generator[Result, None, None]:
     """As `map`, on `threads` threads. It is at most `ahead` items past the one in use."""
-    with ThreadPoolExecutor(threads, thread_name_prefix="sparsekit-read") as pool:
-        results: deque[Future[Result]] = deque()
+    pool, results = ThreadPoolExecutor(threads, "sparsekit-read"), deque[Future[Result]]()
+    try:
         for item in items:
             results.append(pool.submit(function, item))
             if len(results) > ahead:
                 yield results.popleft().result()
         while results:
             yield results.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def for_each(

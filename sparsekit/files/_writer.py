@@ -10,9 +10,11 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import DTypeLike
 
+from sparsekit.kernels.host import without_duplicates
+
 from ._assemble import Array
 from ._destination import Compression, Destination
-from ._save import as_dense, as_sparse, canonical, on_host, storable_dtype
+from ._save import as_dense, as_sparse, on_host, storable_dtype
 
 
 class RowWriter:
@@ -71,7 +73,7 @@ class RowWriter:
             rows = scipy.sparse.csr_array(np.atleast_2d(as_dense("rows", rows)))
         if rows.shape[1] != self.shape[1]:
             raise ValueError(f"rows has shape {rows.shape}; expected {self.shape[1]} columns")
-        rows = canonical(rows.tocsr())
+        rows = without_duplicates(rows.tocsr())
         rows.data = _cast_exactly(rows.data, self.dtype)
         self._sink.append(rows)
         self.shape, self.nnz = (self._sink.lines, self.shape[1]), self._sink.entries

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import TypeIs
 
-from sparsekit.kernels.arrays import Array, as_tensor
+from sparsekit.kernels.arrays import Array, as_tensor, type_name
 from sparsekit.kernels.optional import ShardBackend
 
+from .._core.dense import cast
 from ._balance import Lines, count, listed
 
 
@@ -87,12 +88,10 @@ class Distribution:
         return self.root.positions(listed(lines)) if is_moved else lines
 
 
-def cast(array: Array, name: str) -> Array:
-    """`array` in the type of that `name`."""
-    if not _is_numpy(array):
-        return as_tensor(array).to(getattr(sys.modules["torch"], name))
+def rounded(array: Array, name: str) -> Array:
+    """`array` in the type of that `name`, overflowing as quietly as a device does."""
     with np.errstate(all="ignore"):
-        return array.astype(name, copy=False)
+        return array if type_name(array.dtype) == name else cast(array, name)
 
 
 def new_sums(beside: Array, shape: tuple[int, ...]) -> Array:

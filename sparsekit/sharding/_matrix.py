@@ -14,10 +14,11 @@ from sparsekit.kernels.indexing import offsets_of, ranges_from
 from sparsekit.kernels.interface import Packed, Scalars
 from sparsekit.kernels.optional import Pattern, ShardBackend
 
+from .._core.dense import cast
 from .._core.extras import require
 from .._core.storage import Placement
 from ._balance import Lines, balance, count, widened
-from ._distribution import Distribution, cast, new_sums
+from ._distribution import Distribution, new_sums, rounded
 from ._report import Shard
 
 # Cuts at multiples of these keep whole the blocks that back ends look for in a matrix: Trainium's
@@ -117,7 +118,7 @@ class ShardedMatrix(Packed):
             dense = cast(dense, type_name(out.dtype))
         product = self._gather(self.launch(self.place(dense)))
         if narrow := self.narrow_type(dense):
-            product = cast(product, narrow)
+            product = rounded(product, narrow)
         product = self.root.to_device(product if alpha == 1 else _scaled(alpha, product))
         if out is None:
             return product
@@ -191,7 +192,9 @@ class _ShardedPattern(Pattern):
             part.multiply(own.reshape(batch, own.shape[1] * size), piece)
             for part, own, piece in zip(self._parts, stored, pieces, strict=True)
         ]
-        product = cast(by_line.reduce(results), name) if self._axis else by_line.gather(results, 1)
+        product = (
+            rounded(by_line.reduce(results), name) if self._axis else by_line.gather(results, 1)
+        )
         return matrix.root.to_device(product)
 
     def sample(self, left: Array, right: Array) -> Array:
@@ -242,7 +245,7 @@ def _scaled(factor: complex, array: Array) -> Array:
     """NumPy would widen bfloat16 for a real factor."""
     with np.errstate(all="ignore"):
         product = factor * array
-    return product if isinstance(factor, complex) else cast(product, type_name(array.dtype))
+    return product if isinstance(factor, complex) else rounded(product, type_name(array.dtype))
 
 
 def _is_wider(dtype: DType, other: Any) -> bool:

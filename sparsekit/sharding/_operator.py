@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from sparsekit.kernels.arrays import Array, as_tensor, type_name
+from sparsekit.kernels.arrays import Array, as_tensor, is_bfloat16, type_name
 from sparsekit.kernels.optional import ShardBackend
 
 from .._core.dense import (
     as_array,
+    cast,
     check_dense,
     is_bfloat16_tensor,
     is_tracked,
@@ -17,7 +18,7 @@ from .._core.dense import (
 from .._core.extras import is_tensor, require
 from .._core.multiply import native_array, product_dtype, result_shape
 from .._core.operator import Operator
-from ._distribution import cast
+from ._distribution import rounded
 from ._matrix import ShardedMatrix, Sharding
 from ._report import Shard
 
@@ -68,7 +69,7 @@ class Pieces:
         if self.form == "rows":
             return by_line.gather(self.arrays, 0, to_host)
         total = by_line.reduce(self.arrays[:1] if self.form == "copies" else self.arrays, to_host)
-        return cast(total, self._narrow_type) if self._narrow_type else total
+        return rounded(total, self._narrow_type) if self._narrow_type else total
 
 
 class ShardedOperator(Operator):
@@ -252,11 +253,10 @@ class ShardedOperator(Operator):
         """A NumPy array in the type of the product. A device settles that for its own arrays."""
         if self._backend.is_native(dense):
             return dense
-        if (
-            type_name(dense.dtype) == "bfloat16"
-        ):  # From a device that has the type, to one that has not.
+        if is_bfloat16(dense):  # From a device that has the type, to one that has not.
             dense = cast(dense, "float32")
-        return cast(dense, product_dtype(self.dtype, dense.dtype).name)
+        dtype = product_dtype(self.dtype, dense.dtype)
+        return dense if dense.dtype == dtype else cast(dense, dtype)
 
 
 def _is_on_host(given: object) -> bool:

@@ -55,8 +55,8 @@ class CpuSteps(Steps[np.ndarray, np.ndarray]):
         self, out: np.ndarray, *terms: Term[np.ndarray, np.ndarray], norm: bool = False
     ) -> np.ndarray | None:
         (a, x), (b, y), (c, z) = terms[0], terms[len(terms) // 2], terms[-1]
-        sums, fit = _sums(out), _fitter(out)
-        vector.axpby(len(sums), out, sums, len(terms), fit(a), x, fit(b), y, fit(c), z)
+        sums, scalar = _sums(out), _scalar_type(out)
+        vector.axpby(len(sums), out, sums, len(terms), scalar(a), x, scalar(b), y, scalar(c), z)
         return sum_tasks(sums).real if norm else None
 
     def scale_rows(
@@ -74,7 +74,7 @@ class CpuSteps(Steps[np.ndarray, np.ndarray]):
         self, r: np.ndarray, q: np.ndarray, alpha: np.ndarray, diagonal: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         squares, rhos, weights = _sums(r), _sums(r), r[:0] if diagonal is None else diagonal
-        vector.cg_residual(len(rhos), r, q, _fitter(r)(alpha), weights, squares, rhos)
+        vector.cg_residual(len(rhos), r, q, _scalar_type(r)(alpha), weights, squares, rhos)
         return sum_tasks(squares).real, sum_tasks(rhos).real
 
     def cg_direction(
@@ -86,8 +86,8 @@ class CpuSteps(Steps[np.ndarray, np.ndarray]):
         beta: np.ndarray,
         diagonal: np.ndarray | None,
     ) -> None:
-        fit, weights = _fitter(x), x[:0] if diagonal is None else diagonal
-        vector.cg_direction(task_count(x.size), x, p, z, fit(alpha), fit(beta), weights)
+        scalar, weights = _scalar_type(x), x[:0] if diagonal is None else diagonal
+        vector.cg_direction(task_count(x.size), x, p, z, scalar(alpha), scalar(beta), weights)
 
     def project(self, basis: Any, count: int) -> Any:
         used = basis[: count + 1]
@@ -106,7 +106,7 @@ def _sums(vectors: np.ndarray) -> np.ndarray:
     return np.empty((task_count(vectors.size), len(vectors)), vectors.dtype)
 
 
-def _fitter(vectors: np.ndarray) -> Callable[[Any], Any]:
+def _scalar_type(vectors: np.ndarray) -> Callable[[Any], Any]:
     """A function that gives every coefficient one type, so that a kernel compiles once."""
     if len(vectors) > 1:
         return lambda factor: np.full(len(vectors), factor, vectors.dtype)

@@ -96,7 +96,7 @@ def scale_rows(
     out, sums_sbuf = output_like(x), _zero_sums(1, x)
 
     def step(row: Index, depth: int) -> None:
-        out_sbuf = _weighed(diagonal, row, load_rows(x, row, depth))
+        out_sbuf = _times_diagonal(diagonal, row, load_rows(x, row, depth))
         store_rows(out, row, out_sbuf)
         _add_dot(sums_sbuf[:, 0, :], load_rows(against, row, depth), out_sbuf)
 
@@ -118,7 +118,7 @@ def cg_residual(
         _add_multiple(r_sbuf, alpha_sbuf, load_rows(q, row, depth))
         store_rows(out, row, r_sbuf)
         _add_dot(sums_sbuf[:, 0, :], r_sbuf, r_sbuf)
-        _add_dot(sums_sbuf[:, 1, :], r_sbuf, _weighed(diagonal, row, r_sbuf))
+        _add_dot(sums_sbuf[:, 1, :], r_sbuf, _times_diagonal(diagonal, row, r_sbuf))
 
     _for_each_tile(r, step)
     return out, *_output_sums(sums_sbuf)
@@ -142,7 +142,7 @@ def cg_direction(
         x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
         _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
         store_rows(next_x, row, x_sbuf)
-        z_sbuf = _weighed(diagonal, row, load_rows(z, row, depth))
+        z_sbuf = _times_diagonal(diagonal, row, load_rows(z, row, depth))
         _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
         store_rows(next_p, row, z_sbuf)
 
@@ -168,7 +168,7 @@ def cg_step(
         """`r - alpha q`, and D times that."""
         r_sbuf = load_rows(r, row, depth)
         _add_multiple(r_sbuf, minus_alpha_sbuf, load_rows(q, row, depth))
-        return r_sbuf, _weighed(diagonal, row, r_sbuf)
+        return r_sbuf, _times_diagonal(diagonal, row, r_sbuf)
 
     def add_curvature(row: Index, depth: int) -> None:
         _add_dot(parts_sbuf[:, 1:2], load_rows(p, row, depth), load_rows(q, row, depth))
@@ -273,7 +273,7 @@ def _add_multiple(y_sbuf: Tensor, scalars_sbuf: Tensor, x_sbuf: Tensor) -> None:
     nisa.tensor_tensor(dst=y_sbuf, data1=y_sbuf, data2=_scaled(scalars_sbuf, x_sbuf), op=nl.add)
 
 
-def _weighed(diagonal: Tensor | None, row: Index, x_sbuf: Tensor) -> Tensor:
+def _times_diagonal(diagonal: Tensor | None, row: Index, x_sbuf: Tensor) -> Tensor:
     if diagonal is None:
         return x_sbuf
     _, depth, k = x_sbuf.shape

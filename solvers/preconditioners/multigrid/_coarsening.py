@@ -2,10 +2,11 @@
 
 from typing import Final, NamedTuple
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.arrays import Array, dtype_of
 
-from ..._rows import cast, namespace
+from ..._rows import namespace
 from ._prolongation import Aggregates, NearNullSpace, prolong
 
 # On a mesh, `A P` takes up to 15 terms for each entry of `A` and unknown of a node, and the next

@@ -14,12 +14,13 @@ import scipy.linalg
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
 from sparsekit.kernels.arrays import Array, HostMatrix, dtype_of
 from sparsekit.kernels.interface import Backend, Packed
 
 from ..._methods.spectrum import SAFETY, estimate_spectrum
-from ..._rows import cast, is_on_host, namespace, reciprocal, square_roots
+from ..._rows import is_on_host, namespace, reciprocal, square_roots
 from ..._scaling import largest, norm, taming_exponent
 from ._coarsening import Coarsening, adjoint, coarsen
 from ._near_null_space import relaxed_vector
@@ -118,7 +119,7 @@ class Builder:
         """With the `earlier` aggregates, down to the first level that they no longer suit."""
         algebra, aggregates, inverse_norm = algebra_of(self.backend), [], None
         levels: list[Level] = []
-        top = algebra.maximum(np.array([largest(diagonal)]))
+        top = algebra.maximum(np.full(1, largest(diagonal)))
         half_power = -taming_exponent(top, np.dtype(np.float32)) // 2
         finest = scaling = _Scaling.of(diagonal)
         for depth in range(_MOST_LEVELS):

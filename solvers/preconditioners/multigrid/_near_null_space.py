@@ -5,12 +5,12 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit._core.dense import as_array
+from sparsekit._core.dense import as_array, cast
 from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Packed
 
 from ... import _arguments
-from ..._rows import cast, namespace
+from ..._rows import namespace
 from ..._scaling import exponent, scale_by
 from ..._systems.base import System, check_finite
 from ..._systems.sample import Sample

@@ -5,13 +5,14 @@ from typing import Any, Final, Self
 
 import numpy as np
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend, Packed
 
 from ... import _arguments
 from ..._methods.spectrum import random_rows
-from ..._rows import cast, namespace, single_of
+from ..._rows import namespace, single_of
 from ..._systems.sample import Sample
 from .._base import Placed, Preconditioner
 from ._cycle import Cycle

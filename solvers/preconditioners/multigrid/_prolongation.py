@@ -8,11 +8,12 @@ near null space into pieces along the aggregates, and a step of Jacobi smooths t
 from functools import partial
 from typing import Final, NamedTuple
 
+from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import STRONG, CsrArrays, SparseAlgebra
 from sparsekit.kernels.arrays import Array, dtype_of
 from sparsekit.kernels.interface import Packed
 
-from ..._rows import cast, namespace, reciprocal
+from ..._rows import namespace, reciprocal
 
 # Jacobi's weight, times the spectral radius. The classic 4/3 is for an exact radius, not a bound.
 _DAMPING: Final = 1.5

@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.interface import Backend, Packed
-from sparsekit.solvers._rows import cast, double_of
+from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._systems.base import System
 from sparsekit.solvers._systems.sample import Sample
 from sparsekit.solvers.preconditioners import multigrid
@@ -14,7 +14,7 @@ from sparsekit.solvers.preconditioners.multigrid._coarsening import Coarsening
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import Builder
 from sparsekit.solvers.preconditioners.multigrid._prolongation import membership
 
-from ..._core.dense import as_array
+from ..._core.dense import as_array, cast
 from .._matrix import DistributedMatrix, check_matrix, check_rows
 from .._startup import init
 from .._system import DistributedSystem
