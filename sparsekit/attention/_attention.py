@@ -123,14 +123,14 @@ def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _check_shapes(q: Size, k: Size, v: Size, mask: BlockMask) -> None:
-    for name, shape in ("q", q), ("k", k), ("v", v):
-        if len(shape) != 4 or not shape[3]:
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}; expected (batch, heads, length, head_dim), "
-                "with a head_dim of at least 1. Add a missing axis with unsqueeze"
-            )
-    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q, k
-    if k != (batch, kv_heads, keys, dim) or v != (batch, kv_heads, keys, v[3]):
+    if not (len(q) == len(k) == len(v) == 4 and q[3] and v[3]):
+        raise ValueError(
+            f"q, k and v have shapes {tuple(q)}, {tuple(k)} and {tuple(v)}; expected (batch, "
+            "heads, length, head_dim), with a head_dim of at least 1. Add an axis with unsqueeze"
+        )
+    batch, heads, queries, dim = q
+    k_batch, kv_heads, keys, k_dim = k
+    if not (batch == k_batch == v[0] and dim == k_dim and kv_heads == v[1] and keys == v[2]):
         raise ValueError(
             f"q, k and v have shapes {tuple(q)}, {tuple(k)} and {tuple(v)}; expected one batch "
             "size, one head_dim in q and k, and the same heads and length in k and v"

@@ -217,7 +217,7 @@ Q, MASK = torch.zeros(2, 4, 6, 8), BlockMask.causal(6)
 REFUSALS = [
     ({"q": Q.numpy()}, TypeError, "q is a ndarray"),
     ({"k": Q.to_sparse()}, TypeError, "k is sparse"),
-    ({"v": Q[0]}, ValueError, r"v has shape \(4, 6, 8\)"),
+    ({"v": Q[0]}, ValueError, r"and \(4, 6, 8\); expected \(batch"),
     ({"v": Q[..., :0]}, ValueError, "at least 1"),
     ({"k": Q.to("meta")}, ValueError, "one device"),
     ({"k": Q[..., :4]}, ValueError, "one head_dim"),

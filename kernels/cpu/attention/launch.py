@@ -163,8 +163,9 @@ def _cut(
     members = math.gcd(heads // planes, heads // kv_heads)
     groups, rows = batch * heads // members, members * queries
     parts = max(min(_DECODING_UNITS // groups, keys // _LEAST_KEYS), 1)
-    # These multiply-adds are some 8 times as quick as a sparse matrix's.
-    tasks = min(task_count(groups * rows * keys * (dim + value_dim) // 8), groups * parts)
+    # These multiply-adds are some 8 times as quick as a sparse matrix's, whose entries take 3 times
+    # as long to read.
+    tasks = min(task_count(groups * keys * (dim + value_dim) * (rows + 3) // 8), groups * parts)
     for_a_task = decoding.DECODING_KEYS * (1 + dim + value_dim) + rows * dim
     size = groups * parts * rows * (value_dim + 2) + tasks * for_a_task
     dtype, cpu = torch.float64 if itemsize == 8 else torch.float32, torch.device("cpu")
