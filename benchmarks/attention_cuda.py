@@ -149,10 +149,9 @@ def _check(everyone: list[Attend], tensors: Sequence[Tensor], keep: Tensor) -> N
 def _race(
     calls: Sequence[Callable[[], Any]], timer: Callable[..., float], turns: int = 5
 ) -> tuple[float, float]:
-    """The median seconds of the first call, and of the best of the others."""
-    times = [[timer(call) for call in calls] for _ in range(turns)]
-    first, *others = map(median, zip(*times, strict=True))
-    return first, min(others)
+    """The median seconds of two calls that take turns."""
+    ours, theirs = zip(*([timer(call) for call in calls] for _ in range(turns)), strict=True)
+    return median(ours), median(theirs)
 
 
 def _device_seconds(call: Callable[[], Any], repeats: int = 5, cycles: int = 4_000_000) -> float:

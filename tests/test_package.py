@@ -27,7 +27,7 @@ PUBLIC = {
     for name in module.__all__
 }
 # These run with the gradient tests, on each device.
-RUN_ELSEWHERE = ("cuda.md", "pytorch.md")
+RUN_ELSEWHERE = ("attention.md", "cuda.md", "pytorch.md")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_SNIPPETS = [
     page

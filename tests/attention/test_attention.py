@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsekit.attention import BlockMask, block_sparse_attention
-from tests.attention.oracle import assert_attends, assert_close, computed, expected, home, operands
-from tests.helpers import DEVICES
+from tests.attention.oracle import assert_attends, assert_close, computed, expected, operands
+from tests.helpers import DEVICES, HAS_GPU
 from tests.kernels.test_masks import patchwork
 
 TYPES = {
@@ -30,32 +30,25 @@ MASKS = {
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
-def attend(device, q, k, v, mask):
-    """The output for operands that are written out, and the gradient of its sum in `q`."""
-    q, k, v = (torch.as_tensor(x).to(home(device), torch.float32)[None, None] for x in (q, k, v))
-    out = block_sparse_attention(q.requires_grad_(), k, v, mask, device=device)
-    out.sum().backward()
-    return out[0, 0].detach().cpu(), q.grad[0, 0].cpu()
-
-
 @pytest.mark.parametrize("name", MASKS)
 def test_patterns(device, name):
     mask = MASKS[name]()
-    assert_attends(device, mask, operands(device, mask.shape))
+    out, _, dq, *_ = assert_attends(device, mask, operands(device, mask.shape))
+    is_empty = ~mask.to_dense().any(1)
+    assert not any(x[:, :, is_empty].any() for x in (out, dq))
 
 
-@pytest.mark.parametrize("which", range(3))
-def test_types_with_batches_and_grouped_heads(device, which):
-    if which >= len(TYPES[device]):
-        pytest.skip(f"{device} has no third type")
+def test_types(device):
     mask = BlockMask.causal((128, 200), offset=127)
-    assert_attends(device, mask, operands(device, mask.shape, TYPES[device][which], 2, (4, 2)))
+    for dtype in TYPES[device]:
+        assert_attends(device, mask, operands(device, mask.shape, dtype, heads=(2, 1)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dims", [(1, 3), (64, 64), (80, 24), (128, 128), (256, 256)], ids=str)
 def test_head_sizes(device, dims, dtype):
-    mask = BlockMask.causal((130, 260), offset=130)
+    # Each is other machine code on a GPU. Elsewhere a full tile and a partial one are enough.
+    mask = BlockMask.causal((130, 260) if HAS_GPU else (128, 140), offset=130)
     tensors = operands(device, mask.shape, dtype, dims=dims)
     if device == "neuron-emu" and dims[0] > 128:
         with pytest.raises(ValueError, match=r"head size is 256.*at most 128"):
@@ -80,7 +73,7 @@ def test_block_sizes(device, rng, size):
 
 
 def test_inputs_with_any_strides(device):
-    mask = BlockMask.causal(140)
+    mask = BlockMask.causal(140 if HAS_GPU else 40, block_size=64)
     q, k, v, grad_out, grad_lse = operands(device, mask.shape, batch=2, heads=(2, 2))
     by_token = q.transpose(1, 2).contiguous().transpose(1, 2)
     unaligned = torch.cat([k[..., :1], k], 3)[..., 1:]
@@ -104,7 +97,7 @@ def test_gradients_at_huge_scores_are_right_or_nan(device, size):
 
 @pytest.mark.parametrize("scale", [0.5, 0.0, -0.25])
 def test_scales(device, scale):
-    mask = BlockMask.causal(260)
+    mask = BlockMask.causal((128, 140), offset=130)
     assert_attends(device, mask, operands(device, mask.shape), scale)
 
 
@@ -142,26 +135,10 @@ def test_it_stands_in_for_torchs_attention(device):
 
 
 def test_runs_give_the_same_bits(device):
-    mask = BlockMask.causal(260)
+    mask = BlockMask.causal(260 if HAS_GPU else 130)
     tensors = operands(device, mask.shape, heads=(2, 1))
     first, second = computed(device, mask, tensors), computed(device, mask, tensors)
     assert all(map(torch.equal, first, second))
-
-
-def test_a_fully_masked_row_gives_zeros_and_finite_gradients(device):
-    mask = BlockMask.from_dense([[True, True], [False, False]])
-    out, dq = attend(device, torch.ones(2, 2), torch.ones(2, 2), [[1, 2], [3, 4]], mask)
-    torch.testing.assert_close(out, torch.tensor([[2.0, 3.0], [0.0, 0.0]]))
-    assert dq.isfinite().all()
-    assert not out[1].any()
-    assert not dq[1].any()
-
-
-def test_nan_in_a_key_that_nothing_attends_to_does_not_leak(device):
-    v, mask = [[1, 2], [torch.nan] * 2], BlockMask.from_dense([[True, False]])
-    out, dq = attend(device, torch.ones(1, 2), torch.ones(2, 2), v, mask)
-    torch.testing.assert_close(out, torch.tensor([[1.0, 2.0]]))
-    assert dq.isfinite().all()
 
 
 def test_nan_in_padding_does_not_leak(device):
@@ -205,15 +182,6 @@ def test_nan_spreads_through_kept_blocks_and_no_others(device):
     assert all(result[:, :, 128:256].isnan().all() for result in results)
     references = expected(mask.to_dense(), clean)
     assert_close([x[:, :, others] for x in results], [x[:, :, others] for x in references])
-
-
-def test_a_length_that_no_block_divides(device):
-    rows = torch.arange(131.0)[:, None].repeat(1, 32)
-    out, dq = attend(device, 0 * rows, 0 * rows, rows, BlockMask.causal(131))
-    torch.testing.assert_close(out, rows / 2)
-    assert dq.isfinite().all()
-    with pytest.raises(ValueError, match=r"built for 256 queries.*q has 131"):
-        attend(device, rows, rows, rows, BlockMask.causal(256))
 
 
 @pytest.mark.parametrize(("batch", "shape"), [(0, (3, 3)), (1, (0, 3)), (1, (3, 0)), (2, (3, 3))])

@@ -75,7 +75,7 @@ def test_a_mask_lives_as_long_as_its_graph_and_no_longer():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
         out = block_sparse_attention(q.requires_grad_(), k, v, mask)
     del mask
-    gc.collect()
+    gc.collect(1)
     out.sum().backward()
     del out
     assert plan() is None

@@ -1,7 +1,9 @@
-"""Awkward attention problems for the back ends' own tests, and their answers in float64."""
+"""Awkward attention problems for the back ends' own tests."""
 
 import numpy as np
 import torch
+
+from tests.attention.oracle import NAMES, expected
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.bfloat16: 2**-6}
 
@@ -31,32 +33,13 @@ def run(attention, q, k, v, grad_out, scale, grad_lse=None):
     return out, lse, *attention.backward(q, k, v, out, lse, grad_out, grad_lse, scale)
 
 
-def expected(elements, q, k, v, grad_out, scale, grad_lse=None):
-    """The same from dense scores and autograd."""
-    q, k, v = leaves = [each.double().requires_grad_() for each in (q, k, v)]
-    heads = q.shape[1]
-    kept = torch.from_numpy(elements).repeat_interleave(heads // len(elements), 0)
-    k, v = (each.repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
-    alive = kept.any(-1, keepdim=True)
-    scores = (scale * q @ k.mT).masked_fill(~kept & alive, -torch.inf)
-    out, lse = scores.softmax(-1) * alive @ v, scores.logsumexp(-1) * alive[..., 0]
-    loss = (out * grad_out).sum() + (0 if grad_lse is None else (lse * grad_lse).sum())
-    grads = torch.autograd.grad(loss, leaves)
-    return out.detach(), lse.detach().masked_fill(~alive[..., 0], -torch.inf), *grads
-
-
-def assert_attends(attention, elements, q, k, v, grad_out, scale=0.3, slack=1):
+def assert_attends(attention, elements, q, k, v, grad_out, scale=0.3):
     grad_lse = torch.randn(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-    given = q, k, v, grad_out, scale, grad_lse
-    results = zip(run(attention, *given), expected(elements, *given), strict=True)
-    for name, (got, wanted) in zip(("out", "lse", "dq", "dk", "dv"), results, strict=True):
-        assert got.dtype == (grad_lse if name == "lse" else q).dtype
+    kept = elements.repeat(q.shape[1] // len(elements), 0)
+    results = run(attention, q, k, v, grad_out, scale, grad_lse)
+    references = expected(kept, (q, k, v, grad_out, grad_lse), scale)
+    for name, got, wanted in zip(NAMES, results, references, strict=True):
+        assert (got.dtype, got.shape) == ((grad_lse if name == "lse" else q).dtype, wanted.shape)
         size = wanted.nan_to_num(neginf=0).abs().max().item()
-        allowed = slack * TOLERANCES[got.dtype] * size
-        torch.testing.assert_close(
-            got.double(),
-            wanted,
-            rtol=0,
-            atol=allowed,
-            msg=lambda text, name=name: f"{name}: {text}",
-        )
+        allowed = TOLERANCES[got.dtype] * size
+        assert torch.allclose(got.double(), wanted, rtol=0, atol=allowed), name

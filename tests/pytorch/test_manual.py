@@ -10,7 +10,7 @@ from tests.pytorch.oracle import ignoring_torchs_warnings
 pytestmark = ignoring_torchs_warnings
 
 
-@pytest.mark.parametrize("page", ["pytorch", "cuda"] if HAS_GPU else ["pytorch"])
+@pytest.mark.parametrize("page", ["pytorch", "attention"] + ["cuda"] * HAS_GPU)
 def test_the_manual_runs(page):
     text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
     snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

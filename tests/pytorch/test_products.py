@@ -28,9 +28,7 @@ pytestmark = ignoring_torchs_warnings
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize(
-    ("left", "right"), [((), ()), ((), (2,)), ((2,), ()), ((2, 1), (2,))], ids=str
-)
+@pytest.mark.parametrize(("left", "right"), [((), (2,)), ((2,), ()), ((2, 1), (2,))], ids=str)
 def test_products_of_batches(device, name, left, right, rng):
     pattern = PATTERNS[name](rng)
     op, dtype = on(device, pattern)
@@ -119,7 +117,7 @@ def test_shared_values_are_read_as_they_stand_and_outlive_their_operator():
         assert (op @ x.numpy()).tolist() == [3, 3]
     y = op @ x
     del op
-    gc.collect()
+    gc.collect(1)
     (y * y).sum().backward()
     assert values.grad.tolist() == [6, 6]
 

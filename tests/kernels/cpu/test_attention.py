@@ -18,7 +18,7 @@ def attention(elements, size):
 def test_tiles_of_any_size(rng, size, dtype):
     shape = 2 * size + 7, 3 * size + 2
     elements = ragged_elements(rng, 2, *shape, size)
-    given = operands(shape, dtype, batch=2, heads=4, kv_heads=2, dim=19, value_dim=8)
+    given = operands(shape, dtype, batch=1 + (size < 100), heads=4, kv_heads=2, dim=19, value_dim=8)
     assert_attends(attention(elements, size), elements, *given)
 
 

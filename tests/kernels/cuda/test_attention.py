@@ -64,13 +64,13 @@ def miscompile(monkeypatch):
             results = launch(step, operands, *others)
             is_fast = step.tile is not tiles.PLAIN_ATTENTION[0]
             if step.launch._kernel.fn.__name__ == name and (always or is_fast):
-                results[-1][:, :, 20:36] *= -1
+                results[-1][:, :, 16:32] *= -1
             return results
 
         monkeypatch.setattr(attending._Step, "__call__", faulty)
 
     monkeypatch.setattr(trial, "IS_NEEDED", True)
-    monkeypatch.setattr(trial, "_BLOCKS", 3)
+    monkeypatch.setattr(trial, "_BLOCKS", 2)
     attending._tried_tiles.cache_clear()
     yield spoil
     attending._tried_tiles.cache_clear()
