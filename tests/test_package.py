@@ -15,6 +15,7 @@ import sparsekit as sk
 import sparsekit.attention
 import sparsekit.distributed
 from benchmarks import chart
+from sparsekit import nn
 from tests.helpers import ROOT, run_python
 
 LAYERS = {"kernels": 0, "sparsekit": 1, "solvers": 2, "screening": 2}
@@ -23,7 +24,7 @@ LOOK_UPWARD = "sparsekit.__main__", "sparsekit.cli", "sparsekit.distributed"
 MAY_NAME_A_BACK_END = "sparsekit.kernels.host", "sparsekit.cli.doctor"
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sk, sk.attention, sk.distributed, sk.screening, sk.sharding, sk.solvers)
+    for module in (sk, sk.attention, sk.distributed, nn, sk.screening, sk.sharding, sk.solvers)
     for name in module.__all__
 }
 # These run with the gradient tests, on each device.

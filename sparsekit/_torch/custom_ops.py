@@ -157,10 +157,8 @@ def _place(storage: Storage, values: Tensor) -> Tensor:
         raise ValueError(f"there are {values.shape[1]} values; expected the pattern's {stored}")
     if storage.slots is None:
         return values
-    placed, (slots, repeat) = (
-        values.new_zeros((len(values), storage.stored)),
-        _slots(storage, values.device),
-    )
+    placed = values.new_zeros((len(values), storage.stored))
+    slots, repeat = _slots(storage, values.device)
     if repeat and not values.is_cpu:  # There, `index_add_` would sum in any order.
         return placed.T.index_put_((slots,), values.T, accumulate=True).T
     return placed.index_add_(1, slots, values)

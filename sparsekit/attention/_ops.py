@@ -51,33 +51,26 @@ def attend_eagerly(
     """`attention`, past the dispatcher, which takes as long as a short kernel."""
     results: tuple[Tensor, Tensor]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        results = _Eager.apply(q, k, v, (handle, scale, device))  # type: ignore[no-untyped-call]
+        results = _Eager.apply(q, k, v, handle, scale, device)  # type: ignore[no-untyped-call]
     else:
         results = find_plan(handle).forward(q, k, v, scale, device)
     return results
 
 
 def _context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, handle, ctx.scale, ctx.device = inputs
-    ctx.save_for_backward(q, k, v, *output, handle)
     # A hook on saved tensors may keep only a copy of the handle, which would not hold the plan.
-    ctx.plan = getattr(handle, "plan", None)
+    q, k, v, ctx.handle, ctx.scale, ctx.device = inputs
+    ctx.save_for_backward(q, k, v, *output)
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *_gradients(ctx, *ctx.saved_tensors, *grads), None, None, None
-
-
-def _gradients(ctx: Any, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, out, lse, handle, grad_out, grad_lse = tensors
+def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+    q, k, v, out, lse = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     others = grad_out, grad_lse, ctx.scale, ctx.device
     if is_traced(q, k, v, grad_out) or torch.is_grad_enabled():
-        dq, dk, dv = attention_backward(q, k, v, out, lse, handle, *others)
-    else:
-        dq, dk, dv = find_plan(handle).backward(q, k, v, out, lse, *others)
-    return dq, dk, dv
+        return *attention_backward(q, k, v, out, lse, ctx.handle, *others), None, None, None
+    return *find_plan(ctx.handle).backward(q, k, v, out, lse, *others), None, None, None
 
 
 def _second_backward(ctx: Any, *grads: Tensor) -> None:
@@ -89,16 +82,12 @@ def _second_backward(ctx: Any, *grads: Tensor) -> None:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, others: Any) -> tuple[Tensor, Tensor]:
-        ctx.handle, ctx.scale, ctx.device = others
-        output = find_plan(ctx.handle).forward(q, k, v, ctx.scale, ctx.device)
-        ctx.save_for_backward(q, k, v, *output)
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        q, k, v, handle, scale, device = inputs
+        _context(ctx, inputs, output := find_plan(handle).forward(q, k, v, scale, device))
         return output
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *ctx.saved_tensors, ctx.handle, *grads), None
+    backward = staticmethod(_backward)
 
 
 attention.register_autograd(_backward, setup_context=_context)

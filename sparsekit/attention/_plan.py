@@ -101,9 +101,8 @@ class Plan:
 
     def _is_direct(self, kernels: Attention, *operands: Tensor) -> bool:
         """Whether operands without padding can go to the kernels as they are, and results back."""
-        return (
-            kernels.is_self_contained and self._batch == 1 and not any(map(Tensor.is_neg, operands))
-        )
+        is_unfolded = kernels.is_self_contained and self._batch == 1
+        return is_unfolded and not any(map(Tensor.is_neg, operands))
 
     def _padding_of(
         self, kernels: Attention, q: Tensor, k: Tensor

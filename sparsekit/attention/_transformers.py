@@ -120,7 +120,7 @@ def _attention(
         is_causal = getattr(module, "is_causal", None) if is_causal is None else is_causal
         if is_causal is None:  # SDPA would take it for causal, and eager attention would not.
             _refuse(f"{type(module).__name__} has neither a mask nor is_causal", "way to tell")
-        mask = _whole_or_causal(shape, is_causal and shape[0] > 1)
+        mask = _band(shape, -shape[0], 1 if is_causal and shape[0] > 1 else shape[1])
     else:
         mask = _from_tensor(attention_mask, shape)
     if (bounds := options.get("cu_seq_lens_q")) is not None:
@@ -158,10 +158,8 @@ def _build_mask(padding: Tensor | None, arguments: dict[str, Any]) -> BlockMask:
         given = padding[:, first_key : first_key + keys].numpy(force=True)
         present[:, : given.shape[1]] = given
         if not present[:, reached].all():
-            band = BandMask(shape, _BLOCK, start, stop)
-            return BlockMask(
-                _patterns.stacked([_within(band, row) for row in present]), len(present)
-            )
+            items = [_within(BandMask(shape, _BLOCK, start, stop), row) for row in present]
+            return BlockMask(_patterns.stacked(items), len(items))
     return _band(shape, start, stop)
 
 
@@ -203,15 +201,11 @@ def _within(band: BandMask, present: NDArray[np.bool_]) -> TiledMask:
     return _patterns.combined(run, columns, np.bitwise_and)
 
 
+@untraced
 @lru_cache(8)
 def _band(shape: tuple[int, int], start: int, stop: int) -> BlockMask:
     """Kept, so that steps of training with one length share their schedules."""
     return BlockMask(BandMask(shape, _BLOCK, start, stop))
-
-
-@untraced
-def _whole_or_causal(shape: tuple[int, int], is_causal: bool) -> BlockMask:
-    return _band(shape, -shape[0], 1 if is_causal else shape[1])
 
 
 @untraced

@@ -101,20 +101,16 @@ def test_scales(device, scale):
     assert_attends(device, mask, operands(device, mask.shape), scale)
 
 
-def test_the_largest_scale_picks_one_key(device):
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [(torch.float32, 1, 2.0**23), (torch.float32, 2**20, None), (torch.bfloat16, 2**20, None)],
+)
+def test_scores_whose_rounding_would_overflow_an_exponential(device, dtype, size, scale):
     mask = BlockMask.causal(40)
-    q, k, v, *_ = tensors = operands(device, mask.shape)
-    out = block_sparse_attention(q, k, v, mask, scale=2.0**23, device=device)
-    torch.testing.assert_close(out, expected(mask.to_dense(), tensors, 2.0**23)[0].float())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_scores_whose_rounding_would_overflow_an_exponential(device, dtype):
-    mask = BlockMask.causal(40)
-    q, k, v, *grads = operands(device, mask.shape, dtype)
-    q, k = q * 2**20, k * 2**20
-    out = block_sparse_attention(q, k, v, mask, device=device)
-    torch.testing.assert_close(out, expected(mask.to_dense(), [q, k, v, *grads])[0].to(dtype))
+    q, k, *rest = operands(device, mask.shape, dtype)
+    tensors = size * q, size * k, *rest
+    out = block_sparse_attention(*tensors[:3], mask, scale=scale, device=device)
+    torch.testing.assert_close(out, expected(mask.to_dense(), tensors, scale)[0].to(dtype))
 
 
 def test_masking_holds_at_extreme_scores(device):

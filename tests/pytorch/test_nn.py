@@ -1,7 +1,6 @@
 """`SparseLinear`, against torch's own linear layer."""
 
 import copy
-import doctest
 
 import numpy as np
 import pytest
@@ -95,9 +94,3 @@ def test_torchs_encoder_takes_the_layer_in_eval_mode(place, mode):
 def test_the_weight_is_an_operator_on_either_side_of_a_tensor():
     weight, x = nn.SparseLinear(sk.from_dense([[1.0, 2.0], [0.0, 3.0]])).weight, torch.ones(2)
     assert ((weight @ x).tolist(), (x @ weight).tolist()) == ([3, 3], [1, 5])
-
-
-def test_the_layers_example_runs():
-    failed, attempted = doctest.testmod(nn)
-    assert attempted
-    assert not failed

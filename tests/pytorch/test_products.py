@@ -28,7 +28,9 @@ pytestmark = ignoring_torchs_warnings
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize(("left", "right"), [((), (2,)), ((2,), ()), ((2, 1), (2,))], ids=str)
+@pytest.mark.parametrize(
+    ("left", "right"), [((), ()), ((), (2,)), ((2,), ()), ((2, 1), (2,))], ids=str
+)
 def test_products_of_batches(device, name, left, right, rng):
     pattern = PATTERNS[name](rng)
     op, dtype = on(device, pattern)
