@@ -57,7 +57,6 @@ def register_with_transformers() -> None:
 def _checked(choose: Callable[..., str]) -> Callable[..., str]:
     """Transformers lets any model take a registered name, even one that will never look it up."""
 
-    @wraps(choose)
     def checked(model: Any, requested_attention: str | None, *others: Any, **named: Any) -> str:
         if requested_attention == "sparsekit" and not (
             model._supports_sdpa
@@ -67,7 +66,7 @@ def _checked(choose: Callable[..., str]) -> Callable[..., str]:
             _refuse(f"{type(model).__name__} has attention of its own", "way into it")
         return choose(model, requested_attention, *others, **named)
 
-    return choose if choose.__code__ is checked.__code__ else checked
+    return choose if choose.__code__ is checked.__code__ else wraps(choose)(checked)
 
 
 class _UnsupportedError(NotImplementedError, AttributeError):
