@@ -17,7 +17,7 @@ def ragged(request, rng):
     return S
 
 
-def test_a_row_has_the_same_bits_in_chunks_as_entry_by_entry(ragged, rng):
+def test_a_row_has_the_same_bits_in_chunks_as_in_a_small_matrix(ragged, rng):
     x = draw(rng, 5000)
     whole = sk.spmv(ragged, x)
     assert_product(whole, ragged, x)
@@ -32,11 +32,12 @@ def test_a_nan_stays_out_of_the_row_before(ragged, rng):
 
 @pytest.mark.parametrize("bad", [-1, 5000])
 def test_an_index_just_outside_is_caught_at_every_place(ragged, bad):
-    for entry in *range(30), *range(40_000, 40_030), *range(-30, 0):
-        good, ragged.indices[entry] = ragged.indices[entry], bad
-        with pytest.raises(IndexError):
-            host.multiply(ragged, np.ones(5000))
-        ragged.indices[entry] = good
+    for S in ragged, ragged[:500]:
+        for entry in *range(100), *range(-40, 0):
+            good, S.indices[entry] = S.indices[entry], bad
+            with pytest.raises(IndexError):
+                host.multiply(S, np.ones(5000))
+            S.indices[entry] = good
 
 
 def test_unused_room_after_the_last_row_may_hold_any_indices(ragged, rng):
