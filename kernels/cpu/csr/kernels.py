@@ -15,7 +15,7 @@ from .chunks import CHUNK, any_outside, running_sums, shortest_chunked
 
 
 @cache
-def spmv_for(scaled: bool) -> Callable[..., None]:
+def spmv_for(scaled: bool, prefetches: bool) -> Callable[..., None]:
     @parallel
     def spmv(
         work: Work,
@@ -44,8 +44,9 @@ def spmv_for(scaled: bool) -> Callable[..., None]:
                 entry, stop, result = stop, np.int64(starts[row + 1]), zero(target)
                 if entry + shortest <= stop <= roomy:
                     while entry < stop:
-                        prefetch(values, entry + AHEAD, 1)
-                        prefetch(columns, entry + 2 * AHEAD, 1)
+                        if prefetches:
+                            prefetch(values, entry + AHEAD, 1)
+                            prefetch(columns, entry + 2 * AHEAD, 1)
                         if any_outside(columns, entry, n):
                             raise IndexError
                         for i in range(CHUNK):
@@ -54,8 +55,9 @@ def spmv_for(scaled: bool) -> Callable[..., None]:
                         entry += CHUNK
                     result = running[stop - entry + CHUNK - 1]
                 elif entry < stop <= roomy:  # Under two chunks, and the exit will be predicted.
-                    prefetch(values, entry + AHEAD, 1)
-                    prefetch(columns, entry + 2 * AHEAD, 1)
+                    if prefetches:
+                        prefetch(values, entry + AHEAD, 1)
+                        prefetch(columns, entry + 2 * AHEAD, 1)
                     if any_outside(columns, entry, n) or any_outside(columns, entry + CHUNK, n):
                         raise IndexError
                     for i in range(2 * CHUNK):
@@ -113,13 +115,16 @@ def spmm_for(registers: int) -> Callable[..., None]:
             start, stop = starts[row], starts[row + 1]
             if outside(stop, stored + 1) or outside(start, stop + 1):
                 raise IndexError
+            prefetch(values, start + AHEAD, 1)
+            prefetch(columns, start + 2 * AHEAD, 1)
             for panel in range(0, k, lanes):
+                prefetch(target, (row + 4) * k + panel, lanes)
                 sums = zeros(target, lanes)
                 for entry in range(start, stop):
                     column = columns[entry]
                     if outside(column, n):
                         raise IndexError
-                    prefetch(source, columns[min(entry + 16, stored - 1)] * k + panel, lanes)
+                    prefetch(source, columns[min(entry + 40, stored - 1)] * k + panel, lanes)
                     sums = fma(
                         values[entry], load(source, column * k + panel, sums, k - panel), sums
                     )

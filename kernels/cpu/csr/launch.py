@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 from numpy.typing import NDArray
 
 from ...arrays import HostMatrix, csr_array
@@ -16,6 +17,9 @@ from . import kernels, sliced
 from .layout import extract, fill
 from .sliced import DIAGONALS, ROW, SLICE, STENCIL, VALUE
 
+# Up to so many entries, prefetching only costs time. Xeons from Sapphire Rapids on have a very
+# large last cache, and stream from it best unaided.
+_CACHED: Final = 1 << 24 if "rapids" in get_host_cpu_name() else 1 << 16
 _INDEX_DTYPES: Final = frozenset(map(np.dtype, (np.int32, np.int64)))
 
 
@@ -39,7 +43,7 @@ class Csr(CpuMatrix):
     def _spmv(
         self, tasks: int, x: object, out: Any, alpha: complex, beta: complex, *dot: Any
     ) -> None:
-        kernel = kernels.spmv_for(alpha != 1 or beta != 0)
+        kernel = kernels.spmv_for(alpha != 1 or beta != 0, len(self._arrays[0]) > _CACHED)
         kernel(tasks, self._arrays, x, out, alpha, beta, *dot)
 
     def _spmm(self, dense: np.ndarray, out: np.ndarray, alpha: complex, beta: complex) -> None:
@@ -112,9 +116,9 @@ def matvec(matrix: HostMatrix, x: np.ndarray) -> np.ndarray | None:
     ):
         return None
     m, (one, zero) = shape[0], (1 + 0j, 0j) if dtype.kind == "c" else (1.0, 0.0)
-    y = (out := np.empty(m, dtype))[None]
+    kernel, y = kernels.spmv_for(False, stored > _CACHED), (out := np.empty(m, dtype))[None]
     try:
-        kernels.spmv_for(False)(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
+        kernel(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
     except IndexError:
         return None
     return out
