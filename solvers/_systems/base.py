@@ -18,6 +18,7 @@ from sparsekit.kernels.interface import Backend, Packed
 
 from .._rows import Rows, beside, double_of, sizes_of, to_host, uniform_beside
 from .._scaling import largest, norm
+from .sample import Sample
 
 # The products from which `|A||x|` is estimated where the entries cannot be had.
 _PROBES: Final = 4
@@ -161,6 +162,11 @@ class System(ABC):
     def entries_on(self, backend: Backend) -> CsrArrays:
         """The `entries`, on a device that has an `algebra`."""
         return algebra_of(backend).put(self.entries())
+
+    @property
+    def sample(self) -> Sample:
+        """Of the `entries`, and the same in every process."""
+        return Sample.of(self.home, self.entries_on(self.home))
 
     def pack(self, backend: Backend, matrix: HostMatrix, dtype: np.dtype[Any]) -> Packed:
         """A matrix of this one's shape on a device, sharded if this one is."""

@@ -6,7 +6,6 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit._core.dense import cast
-from sparsekit.kernels import get_backend
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.interface import Backend
 
@@ -14,7 +13,6 @@ from .. import _arguments
 from .._methods.diagonal import Diagonal
 from .._rows import Rows, double_of, namespace
 from .._scaling import exponent, scale_by
-from .._systems.sample import Sample
 from ._base import Placed, Preconditioner
 
 
@@ -86,9 +84,7 @@ class BlockJacobi(Preconditioner):
     def _build(self) -> None:
         matrix, self._power = self._entries()
         n, entries = matrix.shape[0], matrix.tocoo()
-        node = Sample.of(
-            cpu := get_backend("cpu"), self._system.entries_on(cpu)
-        ).unknowns_per_node()
+        node = self._system.sample.unknowns_per_node()
         size = min(self._blocksize or node * max(1, 6 // node), n)
         count = -(-n // size)
         inside = entries.row // size == entries.col // size

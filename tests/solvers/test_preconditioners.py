@@ -137,13 +137,8 @@ def test_nodes_are_read_off_the_pattern():
     nine_point = sp.kron(laplacian(30), laplacian(30), format="csr")
     matrices = plane, solid, nine_point, laplacian(600), laplacian(12, 12, 12)
     cpu = sk.kernels.get_backend("cpu")
-    assert [Sample.of(cpu, cpu.algebra.put(A)).unknowns_per_node() for A in matrices] == [
-        2,
-        3,
-        1,
-        1,
-        1,
-    ]
+    nodes = [Sample.of(cpu, cpu.algebra.put(A)).unknowns_per_node() for A in matrices]
+    assert nodes == [2, 3, 1, 1, 1]
 
 
 @pytest.mark.parametrize(("kind", "make"), [(IncompleteCholesky, definite), (ILU0, general)])

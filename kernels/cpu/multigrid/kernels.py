@@ -1,6 +1,6 @@
 """The kernels of `CpuAggregator`. A matrix is its `(data, indices, indptr)`."""
 
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from ...runtime.simd import raw
 from ...runtime.team import fork
 
 # What is known of a row while roots are chosen.
-OPEN: Final = 0
-NO_ROOT: Final = 1
-ROOT: Final = 2
+OPEN, NO_ROOT, ROOT = range(3)
 
 
 @parallel
@@ -61,11 +59,8 @@ def choose_roots(work: Any, A: Any, grades: Any, owners: Any, states: Any) -> No
     beyond them `OPEN`, for a second call with one task.
     """
     task, tasks = fork(work)
-    (_, columns, starts), (kinds, owner, state), n = (
-        raw(A),
-        raw((grades, owners, states)),
-        len(owners),
-    )
+    (_, columns, starts), n = raw(A), len(owners)
+    kinds, owner, state = raw((grades, owners, states))
     first, last = first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)
     for row in range(first, last):
         if state[row] != OPEN:

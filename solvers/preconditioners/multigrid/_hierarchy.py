@@ -21,7 +21,7 @@ from sparsekit.kernels.interface import Backend, Packed
 
 from ..._methods.spectrum import SAFETY, estimate_spectrum
 from ..._rows import is_on_host, namespace, reciprocal, square_roots
-from ..._scaling import largest, norm, taming_exponent
+from ..._scaling import largest, norm, scale_by, taming_exponent
 from ._coarsening import Coarsening, adjoint, coarsen
 from ._near_null_space import relaxed_vector
 from ._prolongation import Aggregates, NearNullSpace
@@ -136,12 +136,8 @@ class Builder:
                 earlier = []
             right = square_roots(diagonal)
             left = right if scaling.left is scaling.right else reciprocal(scaling.left)
-            A, diagonal, space, scaling = (
-                step.A,
-                step.diagonal,
-                step.space,
-                _Scaling.of(step.diagonal),
-            )
+            A, diagonal, space = step.A, step.diagonal, step.space
+            scaling = _Scaling.of(diagonal)
             R, P = self._pack(step.R, scaling.left, left), self._pack(step.P, right, scaling.right)
             levels.append(level._replace(R=R, P=P))
             aggregates.append(step.aggregates)
@@ -155,7 +151,8 @@ class Builder:
             packed = algebra.pack(algebra.put(scipy.sparse.csr_array(own)))
             levels.append(Level(packed, 1.0, len(dense), algebra.total(len(A.data))))
             inverse_norm = norm(inverse.ravel())
-        left, right = (side * 2.0**half_power for side in finest) if half_power else finest
+        right = scale_by(finest.right, half_power)
+        left = right if finest.left is right else scale_by(finest.left, half_power)
         return Hierarchy(
             self.backend, self.dtype, levels, inverse_norm, left, right, -2 * half_power, aggregates
         )
@@ -186,9 +183,8 @@ def _radius(
 ) -> float:
     """A bound on the spectrum of `D⁻¹ A`: by Lanczos where that is real, or else by Gershgorin."""
     algebra, real = algebra_of(backend), diagonal.real
-    if hermitian and (
-        algebra.everywhere((real >= 0).all()) or algebra.everywhere((real <= 0).all())
-    ):
+    everywhere = algebra.everywhere
+    if hermitian and (everywhere((real >= 0).all()) or everywhere((real <= 0).all())):
         rows = algebra.own_rows(A.shape[0])
         far = estimate_spectrum(backend, scaled, None, rows, scaled.dtype, _LANCZOS_STEPS)[1]
         return SAFETY * abs(far)

@@ -110,7 +110,7 @@ class Multigrid(Preconditioner):
         backend, A = self._operand()
         diagonal = self._diagonal(algebra_of(backend).diagonal(A))
         double, is_single = dtype_of(diagonal), self.dtype.char in "fF"
-        sample, hermitian = self._sample(backend, A), self._system.is_hermitian()
+        sample, hermitian = self._system.sample, self._system.is_hermitian()
         space, cutoff = self._space(backend, A, sample), 1e-6 if is_single else 1e-11
         has_own_units = space.vectors is None and not suits_a_constant(sample)
         self._system.trim()
@@ -129,9 +129,6 @@ class Multigrid(Preconditioner):
         """Where the hierarchy is built, and the matrix there."""
         self._require_entries()
         return self._system.home, self._system.entries_on(self._system.home)
-
-    def _sample(self, backend: Backend, A: CsrArrays) -> Sample:
-        return Sample.of(backend, A)
 
     def _space(self, backend: Backend, A: CsrArrays, sample: Sample) -> NearNullSpace:
         n, rows, xp, dtype = self._system.n, self._system.rows, namespace(A.data), dtype_of(A.data)
@@ -186,7 +183,7 @@ def _suits_single_precision(hierarchy: Hierarchy) -> bool:
         image = (level.R or level.A).multiply(v)
         trace += float(((image if level.R else v).conj() * image).sum().real)
         v = image
-    return algebra.everywhere(
-        abs(algebra.total(trace)) * algebra.total(len(scales)) < _SINGLE_CONDITION
-        and (hierarchy.inverse_norm or 0) < _SINGLE_INVERSE_NORM
-    ) and algebra.everywhere((scales > algebra.maximum(scales) / _SINGLE_CONTRAST).all())
+    condition = abs(algebra.total(trace)) * algebra.total(len(scales))
+    is_mild = condition < _SINGLE_CONDITION and (hierarchy.inverse_norm or 0) < _SINGLE_INVERSE_NORM
+    is_even = (scales > algebra.maximum(scales) / _SINGLE_CONTRAST).all()
+    return algebra.everywhere(is_mild and is_even)

@@ -8,7 +8,6 @@ from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._systems.base import System
-from sparsekit.solvers._systems.sample import Sample
 from sparsekit.solvers.preconditioners import multigrid
 from sparsekit.solvers.preconditioners.multigrid._coarsening import Coarsening
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import Builder
@@ -122,9 +121,6 @@ class Multigrid(multigrid.Multigrid):
     def _operand(self) -> tuple[Backend, CsrArrays]:
         hosts = Hosts(self._system.ranks)
         return hosts, hosts.algebra.join(self._system.split, double_of(self.dtype))
-
-    def _sample(self, backend: Backend, A: CsrArrays) -> Sample:
-        return self._system.sample
 
     def _repack(
         self, backend: Backend, dtype: np.dtype[Any], packed: Packed, is_finest: bool
