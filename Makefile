@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel bench
+.PHONY: demo test lint docs pictures wheel bench
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,12 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/typecheck $(BIN)/python
+
+docs: .venv/docs.stamp
+	$(BIN)/python -m mkdocs build
+
+pictures: .venv/dev.stamp
+	SPARSEKIT_KEEP_PICTURES=1 $(BIN)/python -m pytest -q tests/test_docs.py -k guide/
 
 wheel: .venv/dev.stamp
 	.ci/wheel $(BIN)/python

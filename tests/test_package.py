@@ -1,8 +1,6 @@
-"""The shape of the package: what importing it loads, which way imports point, and its examples."""
+"""The shape of the package: what importing it loads, and which way imports point."""
 
 import ast
-import doctest
-import inspect
 import re
 import sys
 from graphlib import CycleError, TopologicalSorter
@@ -12,29 +10,13 @@ from xml.etree import ElementTree
 import pytest
 
 import sparsekit as sk
-import sparsekit.attention
-import sparsekit.distributed
 from benchmarks import chart
-from sparsekit import nn
 from tests.helpers import ROOT, run_python
 
 LAYERS = {"kernels": 0, "sparsekit": 1, "solvers": 2, "screening": 2}
 LOOK_UPWARD = "sparsekit.__main__", "sparsekit.cli", "sparsekit.distributed"
 # The second runs one maker's compiler, by name.
 MAY_NAME_A_BACK_END = "sparsekit.kernels.host", "sparsekit.cli.doctor"
-PUBLIC = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sk, sk.attention, sk.distributed, nn, sk.screening, sk.sharding, sk.solvers)
-    for name in module.__all__
-}
-# These run with the gradient tests, on each device.
-RUN_ELSEWHERE = ("attention.md", "cuda.md", "pytorch.md")
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_SNIPPETS = [
-    page
-    for page in PAGES
-    if "```python" in page.read_text("utf-8") and page.name not in RUN_ELSEWHERE
-]
 
 
 def module_name(path):
@@ -138,37 +120,6 @@ def test_a_missing_extra_gives_a_one_line_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"^this needs torch.*pip install torch$"):
         sk.from_dense([[1.0]]).to_torch()
-
-
-@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if callable(value)])
-def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    value = PUBLIC[name]
-    members = [member for _, member in inspect.getmembers(value, inspect.isfunction)]
-    ours = [value, *(member for member in members if member.__module__.startswith("sparsekit"))]
-    text = "\n\n".join(inspect.getdoc(member) or "" for member in ours)
-    examples = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(examples)
-    assert attempted
-    assert not failed
-
-
-@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run(page, tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    assert snippets
-    run_python("\n".join([f"import os, sparsekit; os.chdir({str(tmp_path)!r})", *snippets]))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_of_a_page_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-            assert anchor in anchors, f"{file}#{anchor}"
 
 
 def test_the_chart_shows_the_readmes_figures():
