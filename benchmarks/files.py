@@ -25,7 +25,7 @@ import scipy.io
 import scipy.sparse
 
 import sparsekit as sk
-from benchmarks.harness import Table, close_to, duration, race, ratio
+from benchmarks.harness import Table, close_to, duration, race, ratio, seconds
 
 ROW_LENGTH = 50
 ARRAYS = {"values": "data", "indices_1": "indices", "pointers_to_1": "indptr"}
@@ -98,7 +98,10 @@ def _stream(
             close_to(matrix @ x, 1e-13)(streamed @ x)
             times = race({"peer": read_raw, "ours": lambda streamed=streamed: streamed @ x})
             multiply = partial(_multiply, budget=budget, transposed=transposed)
-            growth, rate = peak_growth(multiply, small, path), path.stat().st_size / times["ours"]
+            growth, rate = (
+                in_new_process(multiply, small, path)[1],
+                path.stat().st_size / times["ours"],
+            )
             remark = (
                 f"{rate / 1e9:.1f} GB/s; grows {growth:.0f} MB, {2 * x.nbytes / 1e6:.0f} of them "
                 f"vectors, with a budget of {budget:.0f} MB"
@@ -163,30 +166,29 @@ def _multiply(path: Path, budget: float, transposed: bool) -> Any:
         return (F.T if transposed else F) @ np.ones(F.shape[0])
 
 
-def peak_growth(work: Callable[[Path], Any], small: Path, path: Path) -> float:
-    """The megabytes by which `work` on `path` raises the peak resident size of a new process.
+def in_new_process(work: Callable[[Path], Any], small: Path, path: Path) -> tuple[float, float]:
+    """The seconds that `work` takes on `path`, and the megabytes that it adds to the peak size.
 
-    It has first worked on a `small` file, which loads the libraries and the compiled kernels.
+    The process first works on a `small` file, which loads the libraries and the kernels.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(_growth, work, small, path).result()
 
 
-def _growth(work: Callable[[Path], Any], small: Path, path: Path) -> float:
+def _growth(work: Callable[[Path], Any], small: Path, path: Path) -> tuple[float, float]:
+    work(small)
     if not (status := Path("/proc/self/status")).exists():
-        return np.nan
+        return seconds(partial(work, path)), np.nan
 
     def megabytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+) kB", status.read_text())[0]) * 1024 / 1e6
 
-    work(small)
     gc.collect()
     with suppress(AttributeError):  # glibc would keep what was freed, and so hide its reuse
         ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = megabytes("VmRSS")
-    work(path)
-    return megabytes("VmHWM") - before
+    return seconds(partial(work, path)), megabytes("VmHWM") - before
 
 
 def _report(table: Table, work: str, peer: str, times: dict[str, float], remark: str = "") -> None:

@@ -20,8 +20,8 @@ import h5py
 import numpy as np
 
 import sparsekit as sk
-from benchmarks.files import peak_growth
-from benchmarks.harness import Table, close_to, duration, race, ratio, seconds
+from benchmarks.files import in_new_process
+from benchmarks.harness import Table, close_to, duration, race, ratio
 from sparsekit.files._streaming.lines import Lines
 
 CELLS, GENES, KINDS = int(os.environ.get("SPARSEKIT_CELLS", 100_000)), 20_000, 60
@@ -42,7 +42,7 @@ def run() -> None:
         table = Table(title, "work", "peer", "peer's time", "sparsekit", "speed-up", "remark")
         reductions(table, source)
         whole(table, source, small)
-        components(table, source)
+        components(table, source, small)
         transposition(table, source)
 
 
@@ -64,35 +64,29 @@ def reductions(table: Table, source: Path) -> None:
 
 
 def whole(table: Table, source: Path, small: Path) -> None:
-    ways = {"ours": _ours, "with dask": _scanpy, "in memory": partial(_scanpy, lazy=False)}
-    expected = _result(_scanpy(source, lazy=False))
-
-    def check(path: Path) -> None:
-        genes, scores = _result(path)
-        if not np.array_equal(genes, expected[0]):
-            raise AssertionError("the pipelines chose other genes")
-        _check_scores(expected[1], scores)
-
-    times = race({name: partial(way, source) for name, way in ways.items()}, check, rounds=3)
-    growth = {name: peak_growth(way, small, source) for name, way in ways.items()}
+    """One run of each, since a peer's takes half a minute."""
+    time, growth = in_new_process(_ours, small, source)
+    genes, scores = _result(source.with_name("ours.h5ad"))
     lines = len(inspect.getsource(_example("pipeline")).split('"""')[-1].strip().splitlines()) + 1
-    for peer in "with dask", "in memory":
-        remark = f"memory grows {growth['ours']:.0f} MB against {growth[peer]:.0f}"
-        remark += f"; {lines} lines, {_passes(partial(_ours, source), source)}" * ("dask" in peer)
-        _report(table, "the whole pipeline", f"scanpy {peer}", times[peer], times["ours"], remark)
+    for peer, lazy in ("scanpy with dask", True), ("scanpy in memory", False):
+        theirs, their_growth = in_new_process(partial(_scanpy, lazy=lazy), small, source)
+        their_genes, their_scores = _result(source.with_name("scanpy.h5ad"))
+        if not np.array_equal(genes, their_genes):
+            raise AssertionError("the pipelines chose other genes")
+        remark = f"memory grows {growth:.0f} MB against {their_growth:.0f}"
+        remark += f"; scores within {_compare(their_scores, scores):.0e}"
+        _report(table, f"the whole pipeline, in {lines} lines", peer, theirs, time, remark)
 
-    tenfold = partial(_ours, copies=10)
-    time, more = seconds(partial(tenfold, source)), peak_growth(tenfold, small, source)
-    result = 10 * expected[1].nbytes / 1e6
-    remark = f"memory grows {more:.0f} MB; the scores take {result:.0f}"
-    work = "the same, on the file ten times over"
-    _report(table, work, "ten times the above", 10 * times["ours"], time, remark)
+    longer, more = in_new_process(partial(_ours, copies=10), small, source)
+    remark = f"memory grows {more:.0f} MB; the scores take {10 * scores.nbytes / 1e6:.0f}"
+    _report(table, "the same, on the file ten times over", "10 × ours", 10 * time, longer, remark)
 
 
-def components(table: Table, source: Path) -> None:
+def components(table: Table, source: Path, small: Path) -> None:
     import anndata
     import scanpy
 
+    _scanpy(small)  # compiles
     with sk.open(_ours(source)) as result:
         columns = result.column_labels.astype(int)
     with sk.open(source, max_memory=BUDGET) as F, h5py.File(source) as file:
@@ -108,9 +102,10 @@ def components(table: Table, source: Path) -> None:
             scanpy.pp.pca(cells, 50)
             return cells.obsm["X_pca"].compute()
 
-        _check_scores(peer(), ours())
-        times = race({"peer": peer, "ours": ours}, rounds=3, warm_up=False)
-        remark = _passes(ours, source)
+        remark, scores = _passes(ours, source), []
+        ways = {"peer": lambda: scores.append(peer()), "ours": lambda: scores.append(ours())}
+        times = race(ways, rounds=1, warm_up=False)
+        remark += f"; scores within {_compare(scores[0], scores[-1]):.0e}"
     work = "50 components of 2,000 columns"
     _report(table, work, "scanpy with dask", times["peer"], times["ours"], remark)
 
@@ -157,7 +152,7 @@ def _scanpy(source: Path, lazy: bool = True) -> Path:
         scanpy.pp.highly_variable_genes(cells, n_top_genes=2000, n_bins=1, subset=True)
         if lazy:
             cells.X = cells.X.persist()  # or each use would read the whole file again
-        scanpy.pp.pca(cells, 50, svd_solver="covariance_eigh")
+        scanpy.pp.pca(cells, 50)
         cells.write_h5ad(target := source.with_name("scanpy.h5ad"))
     return target
 
@@ -173,10 +168,11 @@ def _result(path: Path) -> tuple[Any, Any]:
         return F.column_labels, sk.load(path, "obsm/X_pca")
 
 
-def _check_scores(expected: Any, found: Any) -> None:
+def _compare(expected: Any, found: Any) -> float:
     """scanpy sums in single precision, which turns components whose variances are close."""
-    close_to(expected, 1e-2)(found * np.sign((found * expected).sum(0)))
-    close_to(np.linalg.norm(expected, axis=0), 1e-4)(np.linalg.norm(found, axis=0))
+    found = found * np.sign((found * expected).sum(0))
+    close_to(expected, 1e-2)(found)
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 @cache

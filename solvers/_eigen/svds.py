@@ -96,7 +96,7 @@ def svds(
         raise ValueError(f"k is {k}; expected at most {min(m, n)}, since A has shape {(m, n)}")
     with (
         monitored(rtol, maxiter, progress, matrix.given, 2 * min(m, n)) as monitor,
-        serial_blas() if matrix.work < np.inf else nullcontext(),
+        serial_blas() if is_streamed or matrix.work < np.inf else nullcontext(),
     ):
         if center:
             matrix = Centred(matrix)
