@@ -128,6 +128,12 @@ def test_variances_survive_a_large_mean_and_single_precision(opened, rng):
     assert F.sum(0)[0] == sum(map(Fraction, array[:, 0].tolist()))
 
 
+def test_variances_survive_an_outlier_that_comes_first(opened):
+    column = np.r_[1e6, np.full(200_000, 1.1)]
+    F = opened(sp.csr_array(column[:, None]), max_memory=256)
+    np.testing.assert_allclose(F.var(0), column.var(), rtol=1e-11)
+
+
 def test_infinities_stay_in_their_rows_and_columns(opened):
     F = opened(sp.csr_array([[np.inf, 1, 0], [2, 3, np.nan], [0, 5, 0]]))
     assert_same(F.sum(0), [np.inf, 9, np.nan])

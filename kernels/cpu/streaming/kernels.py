@@ -7,9 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.emit import Emitter, operation
 from ...runtime.jit import compiled, inlined
 from ...runtime.pool import parallel
-from ...runtime.simd import conj, fma, lanes_in, load, outside, raw, shift, total, zero, zeros
+from ...runtime.simd import (
+    conj,
+    fma,
+    lanes_in,
+    load,
+    outside,
+    raw,
+    shift,
+    store,
+    total,
+    zero,
+    zeros,
+)
 from ...runtime.team import fork
 
 
@@ -65,28 +78,58 @@ def scale(data: Any, indices: Any, pointers: Any, factors: Any, by_row: bool, ou
             target[entry] = values[entry] * by[row if by_row else columns[entry]]
 
 
+@operation(lambda scalars, like: like)
+def _vector(e: Emitter, kind: Any, scalars: Any, like: Any) -> Any:
+    items = zip(e.members(scalars[1]), scalars[0], strict=True)
+    return e.from_scalars([e.context.cast(e.builder, *item, kind.dtype) for item in items], kind)
+
+
+@inlined
+def _square(x: Any) -> Any:
+    return (x.conjugate() * x).real
+
+
+@inlined
+def _centre(moments: Any) -> None:
+    """`moments` has some numbers' count and sum, any `c`, and Σ|x − c|². Make `c` their mean."""
+    count = moments[0].real
+    if count:
+        mean = moments[1] * (1 / count)
+        moments[2], moments[3] = mean, moments[3] - count * _square(mean - moments[2])
+
+
 @inlined
 def _merge(moments: Any, count: float, added: Any, mean: Any, squares: float) -> None:
-    """Join some numbers to others, of which `moments` has the count, sum, mean and Σ|x − mean|².
-
-    T. F. Chan, G. H. Golub and R. J. LeVeque, Amer. Statist. 37, 1983. For one, it is Welford's.
-    """
-    before, sums, centre, spread = moments[0].real, moments[1], moments[2], moments[3].real
-    gap = mean - centre
-    step = gap * (count / (before + count))
-    spread += squares + before * (gap.conjugate() * step).real
-    moments[0], moments[1] = before + count, sums + added
-    moments[2], moments[3] = centre + step, spread
+    """Join more numbers: T. F. Chan, G. H. Golub and R. J. LeVeque, Amer. Statist. 37, 1983."""
+    _centre(moments)
+    before, gap = moments[0].real, mean - moments[2]
+    share = count / (before + count)
+    moments[0], moments[1], moments[2] = (
+        before + count,
+        moments[1] + added,
+        moments[2] + gap * share,
+    )
+    moments[3] += squares + (before * share * _square(gap) if before else 0.0)
 
 
 @compiled
-def add_column_moments(data: Any, indices: Any, out: Any) -> None:
-    """Join the nonzero values to the moments of their columns, which are the rows of `out`."""
-    values, columns = raw((data, indices))
+def add_column_moments(data: Any, indices: Any, out: Any, bits: Any) -> None:
+    """Join the nonzero values to the moments of their columns: the rows of `out`, and of `bits`.
+
+    Moving `c` to the mean whenever the count has doubled leaves as little to cancel as Welford's
+    method does, with one addition of vectors for each value in place of a division.
+    """
+    values, columns, words = raw((data, indices, bits))
+    like = zeros(raw(out), 4)
     for entry in range(len(data)):
-        value = zero(raw(out)) + values[entry]
+        value, column = zero(raw(out)) + values[entry], np.int64(columns[entry])
+        moments = shift(raw(out), 4 * column)
         if value != 0:
-            _merge(shift(raw(out), 4 * np.int64(columns[entry])), 1.0, value, value, 0.0)
+            if not words[column * bits.shape[1]] << 12:  # a count with no mantissa: 0, 1, 2, 4, ...
+                moments[2] = moments[2] if moments[0] else value
+                _centre(moments)
+            terms = _vector((1.0, value, 0.0, _square(value - moments[2])), like)
+            store(moments, 0, fma(1.0, terms, load(moments, 0, like, 4)), 4)
 
 
 @compiled
@@ -113,7 +156,7 @@ def add_row_moments(data: Any, pointers: Any, out: Any) -> None:
         rest = total(squares).real
         for entry in range(tail, stop):
             if values[entry] != 0:
-                rest += ((values[entry] - mean).conjugate() * (values[entry] - mean)).real
+                rest += _square(values[entry] - mean)
         _merge(shift(moments, 4 * row), float(count), total(sums), mean, rest)
 
 
@@ -121,11 +164,10 @@ def add_row_moments(data: Any, pointers: Any, out: Any) -> None:
 def merge_moments(out: Any, other: Any) -> None:
     """Join each row of `other` to that of `out`."""
     for row in range(len(out)):
-        count = other[row, 0].real
-        if count:
-            _merge(
-                shift(raw(out), 4 * row), count, other[row, 1], other[row, 2], other[row, 3].real
-            )
+        given = shift(raw(other), 4 * row)
+        if given[0].real:
+            _centre(given)
+            _merge(shift(raw(out), 4 * row), given[0].real, given[1], given[2], given[3].real)
 
 
 @compiled

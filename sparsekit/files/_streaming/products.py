@@ -95,24 +95,26 @@ def gram(view: View) -> tuple[Array, Array]:
 def moments(view: View) -> Moments:
     """Of the rows, in double precision."""
     (m, n), dtype = view.shape, np.dtype(complex if view.dtype.kind == "c" else float)
-    require_memory(7 * m * dtype.itemsize, f"the moments of {m:,} rows or columns")
+    require_memory(10 * m * dtype.itemsize, f"the moments of {m:,} rows or columns")
     out = cache_aligned((m, 4), dtype)
 
     def add(out: Array, piece: Piece) -> None:
         values, indices, pointers = piece.block
         values = values if values.dtype in KERNEL_DTYPES else values.astype(dtype)
         if piece.axis:
-            kernels.add_column_moments(values, indices, out)
+            kernels.add_column_moments(values, indices, out, out.view(np.int64))
         else:
             kernels.add_row_moments(values, pointers, target := out[piece.at])
             out[piece.at] = target
 
     for other in accumulate(view, 0, out, add):
         kernels.merge_moments(out, other)
-    nonzeros, sums, means, squares = out.T
-    with np.errstate(all="ignore"):  # the zeros join the rest
-        squares = squares.real + abs(means) ** 2 * (nonzeros * (n - nonzeros)).real / n
-    return Moments(nonzeros.real.astype(np.int64), sums.copy(), squares)
+    nonzeros, sums, centres, squares = out.T
+    with np.errstate(all="ignore"):  # about the mean of the nonzeros, and then the zeros join them
+        counts, means = nonzeros.real, sums / nonzeros.real.clip(1)
+        squares = (squares.real - counts * abs(means - centres) ** 2).clip(0)
+        squares += (abs(means) * np.sqrt(counts * (n - counts) / max(n, 1))) ** 2
+    return Moments(counts.astype(np.int64), sums.copy(), squares)
 
 
 def _total(out: Array, others: list[Array]) -> Array:
