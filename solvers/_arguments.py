@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit._core.arguments import host_matrix
 from sparsekit._core.dense import as_array, cast, like
@@ -109,7 +108,7 @@ def hand_back(given: Any, rows: Rows, backend: Backend) -> Any:
     return backend.like(given, backend.to_device(rows))
 
 
-def right_hand_sides(name: str, value: Any, n: int) -> NDArray[Any]:
+def right_hand_sides(name: str, value: Any, n: int) -> np.ndarray:
     """`value` as a finite array of shape (n,) or (n, k)."""
     return np.asarray(checked(name, as_array(name, value), n))
 
@@ -125,7 +124,7 @@ def checked(name: str, array: Rows, n: int) -> Rows:
     return array
 
 
-def solution_dtype(A: System, M: Any, b: Rows) -> np.dtype[Any]:
+def solution_dtype(A: System, M: Any, b: Rows) -> np.dtype:
     """The type of `x`: that of `A` and `b` together, with integers in `b` counting as doubles."""
     given = dtype_of(b)
     dtype = np.result_type(A.dtype, given if given.kind in "fc" else np.float64, np.float32)
@@ -141,7 +140,7 @@ def as_rows(array: Rows) -> Rows:
     return array[None] if array.ndim == 1 else array.T
 
 
-def first_guess(x0: Rows | None, b: Rows, dtype: np.dtype[Any]) -> Rows:
+def first_guess(x0: Rows | None, b: Rows, dtype: np.dtype) -> Rows:
     """New rows for the solution, holding `x0` or zeros."""
     if x0 is None:
         return zeros_like(as_rows(b), dtype)
@@ -153,7 +152,7 @@ def first_guess(x0: Rows | None, b: Rows, dtype: np.dtype[Any]) -> Rows:
     return cast(as_rows(guess), dtype, copy=True)
 
 
-def default_rtol(dtype: np.dtype[Any]) -> float:
+def default_rtol(dtype: np.dtype) -> float:
     """The tolerance of a solve in `dtype` whose caller gave none."""
     return 1e-5 if dtype.char in "fF" else 1e-8
 

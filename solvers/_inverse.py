@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from sparsekit._core.arguments import host_matrix
@@ -27,10 +26,10 @@ class Inverse(LinearOperator):  # type: ignore[misc]
         super().__init__(np.promote_types(system.dtype, least), (system.n, system.n))
         self._solve = solve
 
-    def _matmat(self, b: Any) -> NDArray[Any]:
+    def _matmat(self, b: Any) -> np.ndarray:
         return np.asarray(self._solve(b))
 
-    def _rmatmat(self, b: Any) -> NDArray[Any]:
+    def _rmatmat(self, b: Any) -> np.ndarray:
         return np.asarray(self._solve(b, trans="H"))
 
     _matvec, _rmatvec = _matmat, _rmatmat

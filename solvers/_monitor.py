@@ -34,7 +34,7 @@ class Monitor:
 
 @contextmanager
 def monitored(
-    rtol: Any, maxiter: Any, progress: bool, dtype: np.dtype[Any], steps: int
+    rtol: Any, maxiter: Any, progress: bool, dtype: np.dtype, steps: int
 ) -> Iterator[Monitor]:
     """Check a caller's options, for a problem of this type that may need so many `steps`."""
     rtol = _arguments.default_rtol(dtype) if rtol is None else _arguments.tolerance("rtol", rtol)

@@ -5,7 +5,6 @@ from enum import StrEnum
 from typing import Any, Final, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import as_array
 from sparsekit._core.extras import require
@@ -132,7 +131,7 @@ class Solution(Verdict):
 
     x: Any
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(as_array("x", self.x), dtype, copy=copy)
 
 

@@ -7,7 +7,6 @@ import sys
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from typing_extensions import TypeIs
 
 from sparsekit._core.dense import cast
@@ -20,7 +19,7 @@ from sparsekit.kernels.runtime.copying import flat_copy
 Rows: TypeAlias = Array
 
 
-def is_on_host(rows: Rows) -> TypeIs[NDArray[Any]]:
+def is_on_host(rows: Rows) -> TypeIs[np.ndarray]:
     """Whether `rows` is a NumPy array."""
     return isinstance(rows, np.ndarray)
 
@@ -45,7 +44,7 @@ def square_roots(vector: Rows, is_inverse: bool = False) -> Rows:
     return reciprocal(roots) if is_inverse else roots
 
 
-def to_host(rows: Rows) -> NDArray[Any]:
+def to_host(rows: Rows) -> np.ndarray:
     """`rows` as a NumPy array."""
     return np.asarray(rows if is_on_host(rows) else as_tensor(rows).numpy(force=True))
 
@@ -59,7 +58,7 @@ def beside(rows: Rows, array: Rows) -> Rows:
     return torch.as_tensor(array, device=rows.device)
 
 
-def adopted(backend: Backend, rows: Rows, dtype: np.dtype[Any]) -> Vectors:
+def adopted(backend: Backend, rows: Rows, dtype: np.dtype) -> Vectors:
     """`Backend.adopt` for (k, n) `rows` of any type, wherever they lie."""
     stays = backend.has_true_residuals and not is_on_host(rows)
     stays = stays and str(rows.device) == backend.require(TensorBackend).tensor_device
@@ -90,12 +89,12 @@ def is_double(rows: Rows) -> bool:
     return dtype_of(rows).char in "dD"
 
 
-def double_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def double_of(dtype: np.dtype) -> np.dtype:
     """Double precision, complex if `dtype` is."""
     return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
 
 
-def single_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def single_of(dtype: np.dtype) -> np.dtype:
     """Single precision, complex if `dtype` is."""
     return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
 
@@ -105,7 +104,7 @@ def copy_of(rows: Rows) -> Rows:
     return flat_copy(rows).reshape(rows.shape) if is_on_host(rows) else as_tensor(rows).clone()
 
 
-def zeros_like(rows: Rows, dtype: np.dtype[Any]) -> Rows:
+def zeros_like(rows: Rows, dtype: np.dtype) -> Rows:
     """Zeros in C order and of type `dtype`, on the device of `rows`."""
     if is_on_host(rows):
         return np.zeros(rows.shape, dtype)

@@ -2,10 +2,9 @@
 
 import math
 import sys
-from typing import Any, Final, TypeVar
+from typing import Final, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg.blas import dnrm2, dznrm2
 
 from sparsekit.kernels.arrays import as_tensor, dtype_of
@@ -13,7 +12,7 @@ from sparsekit.kernels.host import survey
 
 from ._rows import Rows, is_on_host
 
-_Kind = TypeVar("_Kind", NDArray[Any], Rows, float)
+_Kind = TypeVar("_Kind", np.ndarray, Rows, float)
 # Two to this power, and its reciprocal, are normal numbers even in single precision.
 _SAFE_POWER: Final = 126
 
@@ -58,7 +57,7 @@ def exponent(size: float) -> int:
     return math.frexp(size)[1]
 
 
-def taming_exponent(size: float, dtype: np.dtype[Any]) -> int:
+def taming_exponent(size: float, dtype: np.dtype) -> int:
     """The power of two that brings `size` near 1, or 0 if its square is already safe in `dtype`."""
     power = -exponent(size)
     return power if abs(power) > np.finfo(dtype).maxexp // 8 else 0

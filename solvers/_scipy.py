@@ -12,7 +12,6 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit._core.dense import as_array, cast
@@ -32,7 +31,7 @@ from ._systems.base import System
 from ._systems.resident import ResidentSystem
 from ._systems.sparse import SparseSystem
 
-Answer: TypeAlias = tuple[NDArray[Any], int]
+Answer: TypeAlias = tuple[np.ndarray, int]
 Callback: TypeAlias = Callable[[Any], object] | None
 
 _BREAKDOWN: Final = -10

@@ -1,13 +1,11 @@
 """HDF5's Fletcher-32, and reading chunks, with or without it, free of HDF5's lock and Python's."""
 
-from typing import Any
-
 import numpy as np
 from numba import types
 
-from .jit import compiled
+from .jit import Buffer, compiled
 from .pool import parallel
-from .team import fork
+from .team import Work, fork
 
 _RUN = 256  # words whose weighted sum just fits in 32 bits
 
@@ -17,7 +15,7 @@ _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, ty
 
 
 @compiled
-def fletcher32(words: Any) -> int:
+def fletcher32(words: Buffer) -> int:
     """HDF5's checksum of some bytes, given as little-endian 32-bit words."""
     total = prefixes = any_bit = 0
     for start in range(0, len(words), _RUN):
@@ -38,7 +36,14 @@ def fletcher32(words: Any) -> int:
 
 @parallel
 def read_checked(
-    work: Any, file: int, offsets: Any, start: int, out: Any, edge: Any, held: Any, scratch: Any
+    work: Work,
+    file: int,
+    offsets: Buffer,
+    start: int,
+    out: Buffer,
+    edge: Buffer,
+    held: Buffer,
+    scratch: Buffer,
 ) -> None:
     """Fill `out` from byte `start` of the chunks at `offsets`, or raise if one fails its check.
 
@@ -66,7 +71,7 @@ def read_checked(
 
 
 @parallel
-def read_plain(work: Any, file: int, offsets: Any, size: int, start: int, out: Any) -> None:
+def read_plain(work: Work, file: int, offsets: Buffer, size: int, start: int, out: Buffer) -> None:
     """Fill `out` from byte `start` of the chunks of `size` at `offsets`, or raise if it cannot."""
     task, tasks = fork(work)
     at, stop = len(out) * task // tasks, len(out) * (task + 1) // tasks

@@ -68,7 +68,7 @@ class Engine:
                 raise ValueError(f"method {method!r} takes no preconditioner; leave that unset")
             Factorisation._check_device(backend)
         self._built: dict[Any, Preconditioner] = {}
-        self._setups: dict[tuple[Stage, np.dtype[Any]], Setup] = {}
+        self._setups: dict[tuple[Stage, np.dtype], Setup] = {}
         self._experience, self._is_stale = Experience(), False
         self._locks: dict[int, threading.Lock] = {}
 
@@ -176,7 +176,7 @@ class Engine:
         kind = _KINDS.get(_preconditioner_of(stage) or "")
         return get_backend("cpu") if kind and kind.host_only else self.backend
 
-    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
+    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype) -> Setup:
         if (setup := self._setups.get((stage, dtype))) is None:
             system, vectors = self.system, self._vectors_on(backend)
             place = self._place_scaling if stage.preconditioner == EQUILIBRATION else self._place
@@ -203,13 +203,13 @@ class Engine:
         return backend
 
     def _place_scaling(
-        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+        self, stage: Stage, backend: Backend, dtype: np.dtype
     ) -> Callable[[int], Action] | None:
         scaling = Diagonal(self._vectors_on(backend), inverse_scales(self.system), dtype)
         return lambda _: scaling
 
     def _place(
-        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+        self, stage: Stage, backend: Backend, dtype: np.dtype
     ) -> Callable[[int], Action] | None:
         """The stage's preconditioner on the device, as `Setup.M`."""
         if isinstance(self.given, System):

@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from sparsekit.kernels.interface import Backend, Speeds
@@ -125,7 +124,7 @@ class Survey:
             return self._small.cost
         return estimate(self.system.entries(), self.hermitian, is_large=True)
 
-    def least_residual(self, b: NDArray[Any], dtype: np.dtype[Any]) -> float:
+    def least_residual(self, b: np.ndarray, dtype: np.dtype) -> float:
         """A lower bound on `‖b − A x‖` for any `x`, taking what `dtype` rounds away for zero.
 
         It comes from rows of zeros, and from the parts of `A` whose columns sum to zero: pure
@@ -145,7 +144,7 @@ class Survey:
         return max(bound, norm(means[np.bincount(parts, leaks) == 0]))
 
     @cached_property
-    def _sums(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sums(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows of zeros, and the ε from which rounding explains the sum of each column."""
         matrix = self.system.entries()
         values, column_sums = matrix.data, partial(np.bincount, matrix.indices, minlength=self.n)
@@ -159,7 +158,7 @@ class Survey:
         return np.flatnonzero(np.diff(kept_before) == 0), excess / (2 + np.sqrt(terms))
 
     @cached_property
-    def _parts(self) -> NDArray[Any]:
+    def _parts(self) -> np.ndarray:
         """For each unknown, the number of the connected part that it is in."""
         matrix = self.system.entries()
         graph = sharing_indices(matrix, np.ones(matrix.nnz)) if matrix.data.all() else matrix != 0

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import dtype_of
 
@@ -28,7 +27,7 @@ _WITHIN_REACH: Final = 20
 # With the default tolerance, a solve from a first guess lowers its residual at least so far.
 _WARM_START_GAIN: Final = 1e-3
 
-LeastResidual: TypeAlias = Callable[[NDArray[Any], np.dtype[Any]], float]
+LeastResidual: TypeAlias = Callable[[np.ndarray, np.dtype], float]
 """From a right-hand side and the type of `x`, a residual that no `x` gets below."""
 
 

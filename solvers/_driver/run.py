@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
@@ -48,13 +47,13 @@ class Setup:
 
     method: Callable[..., Krylov]
     backend: Backend
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     A: ScaledAction
     M: Callable[[int], Action] | None
     """Makes the preconditioner for k right-hand sides. A run has its own, with work vectors."""
     left: Callable[[Rows], Rows] | None = None
     """A preconditioner on the left, which `A` includes, to apply to the residuals before a run."""
-    exact: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    exact: Callable[[np.ndarray], np.ndarray] | None = None
     """Solves for rows on the host by the factors of `A`, which mostly leaves no run to be made."""
 
 

@@ -1,11 +1,9 @@
 """LAPACK, for a space that a Krylov basis would fill anyway."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
 
 from sparsekit._core.memory import require_memory
 from sparsekit.kernels.arrays import Array
@@ -32,7 +30,7 @@ class Dense(Method):
         multiply: Callable[[Array, Array], object],
         wanted: Wanted,
         inverse: Transform | None = None,
-        unknowns: NDArray[Any] | None = None,
+        unknowns: np.ndarray | None = None,
     ) -> None:
         self._space, self._multiply, self.wanted, self._inverse = space, multiply, wanted, inverse
         self._unknowns = np.arange(space.n) if unknowns is None else unknowns

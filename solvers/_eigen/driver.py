@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array
 
@@ -27,10 +26,10 @@ _CLUSTER: Final = 100
 class Pairs(NamedTuple):
     """Approximate eigenpairs. `residuals` are in the units of the `values`."""
 
-    values: NDArray[Any]
+    values: np.ndarray
     vectors: Array
-    residuals: NDArray[Any]
-    sizes: NDArray[Any]
+    residuals: np.ndarray
+    sizes: np.ndarray
     """Those of the terms of each residual, to which its rounding error is proportional."""
     partners: Array | None = None
     """The other side's singular vectors."""
@@ -50,18 +49,18 @@ class Problem(ABC):
     def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         """The best wanted pairs in the span of `vectors`, which it may change, measured."""
 
-    def targets(self, pairs: Pairs, rtol: float) -> NDArray[Any]:
+    def targets(self, pairs: Pairs, rtol: float) -> np.ndarray:
         """The largest residuals that pass."""
         return np.asarray(np.maximum(rtol * abs(pairs.values), self.rounding * pairs.sizes))
 
-    def relative_residuals(self, pairs: Pairs) -> NDArray[Any]:
+    def relative_residuals(self, pairs: Pairs) -> np.ndarray:
         """As the caller is told them."""
         values = abs(pairs.values)
         sizes = np.where(values > self.rounding * pairs.sizes, values, pairs.sizes)
         return np.asarray(pairs.residuals / np.where(sizes > 0, sizes, 1))
 
 
-def resolution(values: NDArray[Any], rtol: float) -> float:
+def resolution(values: np.ndarray, rtol: float) -> float:
     """The residual that leaves an error of `rtol` times the spread of these Ritz values.
 
     In a spectrum that is crowded far from zero, any mixture of vectors meets `rtol` itself.
@@ -129,13 +128,13 @@ def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
         )
 
 
-def _differ(new: NDArray[Any], old: NDArray[Any], targets: NDArray[Any]) -> bool:
+def _differ(new: np.ndarray, old: np.ndarray, targets: np.ndarray) -> bool:
     """Whether a value has given way to a better one, and not to its equal or its negative."""
     order = abs(new).argsort()
     return bool((abs(abs(new[order]) - np.sort(abs(old))) > 2 * targets[order]).any())
 
 
-def _is_short(method: Method, values: NDArray[Any], targets: NDArray[Any]) -> bool | None:
+def _is_short(method: Method, values: np.ndarray, targets: np.ndarray) -> bool | None:
     """Whether the wanted range holds more eigenvalues than these, if they can be counted."""
     if not (count := method.count_below):
         return None
@@ -151,7 +150,7 @@ def _is_short(method: Method, values: NDArray[Any], targets: NDArray[Any]) -> bo
     return False
 
 
-def _may_be_short(values: NDArray[Any], targets: NDArray[Any], width: float) -> bool:
+def _may_be_short(values: np.ndarray, targets: np.ndarray, width: float) -> bool:
     """Whether a value is repeated as often as the method can see. More of the last are no loss."""
     together = abs(values - values[:, None]) <= _CLUSTER * targets
     is_last = abs(values - values[-1]) <= targets

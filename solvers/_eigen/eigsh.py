@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.optional import BlockBackend
@@ -133,7 +132,7 @@ def eigsh(
     return EigenResult(residuals, status, monitor.steps, method, values, vectors)._checked(check)
 
 
-def phases(rows: NDArray[Any]) -> NDArray[Any]:
+def phases(rows: np.ndarray) -> np.ndarray:
     """The factors of size 1 that make each row's largest element positive."""
     peaks = np.array([row[abs(row).argmax()] for row in rows], rows.dtype)
     return np.asarray(peaks.conj() / abs(peaks))

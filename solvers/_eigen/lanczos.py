@@ -5,10 +5,9 @@ Matrix Anal. Appl. 22, 2000; in blocks as in Y. Zhou and Y. Saad, Numer. Algorit
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array
 
@@ -40,11 +39,11 @@ class Transform(ABC):
     def apply(self, x: Array, out: Array) -> None:
         """`out` = the products."""
 
-    def theta(self, values: NDArray[Any]) -> NDArray[Any]:
+    def theta(self, values: np.ndarray) -> np.ndarray:
         """The eigenvalues that stand for a problem's `values`."""
         return values
 
-    def tolerances(self, theta: NDArray[Any], rtol: float) -> NDArray[Any]:
+    def tolerances(self, theta: np.ndarray, rtol: float) -> np.ndarray:
         """The residuals at which the problem's own meet `rtol`."""
         return rtol * abs(theta)
 
@@ -115,14 +114,14 @@ class Lanczos(Method):
 
 
 def _rank(
-    wanted: Wanted, theta: NDArray[Any], residuals: NDArray[Any], known: NDArray[Any]
-) -> tuple[NDArray[Any], int, NDArray[Any]]:
+    wanted: Wanted, theta: np.ndarray, residuals: np.ndarray, known: np.ndarray
+) -> tuple[np.ndarray, int, np.ndarray]:
     """The Ritz values in order, how many are wanted beside the `known`, and which must converge.
 
     Ritz values move outwards, so at each end the first of the others may yet prove to be wanted.
     """
 
-    def new(order: NDArray[Any]) -> NDArray[Any]:
+    def new(order: np.ndarray) -> np.ndarray:
         return np.asarray(order[order >= len(known)] - len(known))
 
     ranks = wanted.order(np.concatenate([known, theta]))

@@ -5,7 +5,6 @@ from typing import Any, Final
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
@@ -74,7 +73,7 @@ class Pencil(Problem):
         return self.judge(values[best], vectors, space.image(self.A, vectors))
 
     def judge(
-        self, values: NDArray[Any], vectors: Array, images: Array, work: Array | None = None
+        self, values: np.ndarray, vectors: Array, images: Array, work: Array | None = None
     ) -> Pairs:
         """Measure the pairs, and turn their `images` under `A` into their residuals."""
         space, backend = self.space, self.space.backend
@@ -88,7 +87,7 @@ class Pencil(Problem):
         sizes += np.minimum(abs(values).max() - abs(values), _MOST_EXCUSED * sizes)
         return Pairs(values, vectors, residuals, sizes)
 
-    def normalised(self, vectors: Array) -> NDArray[Any]:
+    def normalised(self, vectors: Array) -> np.ndarray:
         """Host rows of length 1 in the inner product of the caller's own `M`."""
         rows = self.space.backend.fetch(vectors)
         return rows * 2.0 ** (self.mass_power / 2) if self.mass_power else rows
@@ -108,7 +107,7 @@ class Pencil(Problem):
             return self._entries[0] - shift * self._entries[1]
         space, n = self.space, self.space.n
 
-        def matmat(columns: NDArray[Any]) -> NDArray[Any]:
+        def matmat(columns: np.ndarray) -> np.ndarray:
             x: Any = adopted(space.backend, columns.reshape(n, -1).T.copy(), space.dtype)
             return space.backend.fetch(space.image(self.A, x) - shift * space.image(space.M, x)).T
 

@@ -92,7 +92,7 @@ def power_iteration(
 
 
 def _steps(
-    backend: Backend, A: Action, v: Vectors, n: int, dtype: np.dtype[Any]
+    backend: Backend, A: Action, v: Vectors, n: int, dtype: np.dtype
 ) -> Iterator[tuple[Array, ...]]:
     """Yield `‖A v − λ v‖²` and `‖A v‖²`, after replacing the unit vector `v` by the next."""
     y, miss = backend.zeros(1, n, dtype), backend.zeros(1, n, dtype)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._result import Status, Verdict
 
@@ -27,7 +26,7 @@ _ADVICE: Final = {
 class Spectrum(Verdict, Sequence[Any]):
     """What the results share. Each unpacks as SciPy's."""
 
-    residuals: NDArray[Any] = field(repr=False)
+    residuals: np.ndarray = field(repr=False)
     status: Status
     iterations: int
     method: str
@@ -79,8 +78,8 @@ class EigenResult(Spectrum):
     (array([3.]), True)
     """
 
-    values: NDArray[Any]
-    vectors: NDArray[Any] = field(repr=False)
+    values: np.ndarray
+    vectors: np.ndarray = field(repr=False)
     _parts = "values", "vectors"
 
     @property
@@ -89,7 +88,7 @@ class EigenResult(Spectrum):
         return self.values[abs(self.values).argmax()].item()
 
     @property
-    def eigenvector(self) -> NDArray[Any]:
+    def eigenvector(self) -> np.ndarray:
         """The vector of `eigenvalue`."""
         return self.vectors[:, abs(self.values).argmax()]
 
@@ -117,8 +116,8 @@ class SvdResult(Spectrum):
     array([4.])
     """
 
-    U: NDArray[Any] = field(repr=False)
-    s: NDArray[Any]
-    Vh: NDArray[Any] = field(repr=False)
-    mean: NDArray[Any] | None = field(repr=False)
+    U: np.ndarray = field(repr=False)
+    s: np.ndarray
+    Vh: np.ndarray = field(repr=False)
+    mean: np.ndarray | None = field(repr=False)
     _parts = "U", "s", "Vh"

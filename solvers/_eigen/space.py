@@ -1,9 +1,8 @@
 """Blocks of vectors on a device, and making them orthonormal."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.memory import require_memory
 from sparsekit.kernels.arrays import Array
@@ -32,7 +31,7 @@ class Space:
     """Vectors of length `n` in double precision, with the inner product of `M` if there is one."""
 
     def __init__(
-        self, backend: BlockBackend, n: int, dtype: np.dtype[Any], M: Action | None = None
+        self, backend: BlockBackend, n: int, dtype: np.dtype, M: Action | None = None
     ) -> None:
         self.backend, self.n, self.dtype, self.M = backend, n, dtype, M
         self._draws = 0
@@ -56,11 +55,11 @@ class Space:
         joined: Array = namespace(blocks[0]).concatenate(blocks)
         return joined
 
-    def take(self, vectors: Array, rows: NDArray[Any]) -> Array:
+    def take(self, vectors: Array, rows: np.ndarray) -> Array:
         """A copy of some of the vectors."""
         return vectors[self.backend.positions(rows)]
 
-    def combined(self, vectors: Array, weights: NDArray[Any]) -> Array:
+    def combined(self, vectors: Array, weights: np.ndarray) -> Array:
         """A new vector for each column of `weights`."""
         out = self.empty(weights.shape[1])
         if len(out):
@@ -75,25 +74,25 @@ class Space:
         action.apply(vectors, out)
         return out
 
-    def gram(self, x: Array, y: Array) -> NDArray[Any]:
+    def gram(self, x: Array, y: Array) -> np.ndarray:
         """Plain inner products, through which any infinity or NaN must pass."""
         products = self.backend.gram(x, y)
         if not np.isfinite(products).all():
             raise SearchError(Status.NON_FINITE)
         return products
 
-    def norms(self, vectors: Array) -> NDArray[Any]:
+    def norms(self, vectors: Array) -> np.ndarray:
         """Plain 2-norms."""
         return self.backend.to_host(self.backend.dot(vectors, vectors).real ** 0.5)
 
-    def misses(self, images: Array, values: NDArray[Any], vectors: Array) -> NDArray[Any]:
+    def misses(self, images: Array, values: np.ndarray, vectors: Array) -> np.ndarray:
         """Subtract `values` times `vectors` from `images`, and return the norms of what is left."""
         backend = self.backend
         factors = -float(values[0]) if len(values) == 1 else backend.to_device(-values)
         squares = backend.axpby(images, (1, images), (factors, vectors), norm=True)
         return backend.to_host(squares**0.5)
 
-    def orthonormalise(self, basis: Array, start: int, work: Array | None = None) -> NDArray[Any]:
+    def orthonormalise(self, basis: Array, start: int, work: Array | None = None) -> np.ndarray:
         """Make `basis[start:]` orthonormal, to the vectors before them too.
 
         Returns the coordinates of the old vectors in the new basis, as columns. Where they depend

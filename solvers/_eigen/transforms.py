@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.multiply import host_product
 from sparsekit.kernels.arrays import Array
@@ -20,7 +19,7 @@ from .pencil import Pencil
 from .space import SearchError, Space
 from .wanted import Wanted
 
-Solve = Callable[[NDArray[Any]], NDArray[Any]]
+Solve = Callable[[np.ndarray], np.ndarray]
 """From host rows to host rows."""
 
 NUDGE: Final = 1e-12
@@ -55,10 +54,10 @@ class ShiftInvert(Transform):
     def apply(self, x: Array, out: Array) -> None:
         _on_host(self.space, self._solve, self.space.image(self.space.M, x, out), out)
 
-    def theta(self, values: NDArray[Any]) -> NDArray[Any]:
+    def theta(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(1 / (values - self._shift))
 
-    def tolerances(self, theta: NDArray[Any], rtol: float) -> NDArray[Any]:
+    def tolerances(self, theta: np.ndarray, rtol: float) -> np.ndarray:
         # The residual of λ is that of θ over θ².
         goals = np.maximum(rtol * abs(self._shift + 1 / theta), AIM * self._least)
         return np.asarray(np.minimum(goals * theta**2, max(rtol, 1e-3) * abs(theta)))
@@ -137,11 +136,11 @@ class Shifts:
 def _refined(factors: Factors, matrix: Any) -> Solve:
     """Indefinite factors lose digits. A trial shows how many steps of refinement regain any."""
 
-    def refine(b: NDArray[Any], x: NDArray[Any]) -> tuple[NDArray[Any], float]:
+    def refine(b: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, float]:
         r = b - host_product(matrix, x.T).T
         return x + factors.solve(r), norm(r.ravel())
 
-    def solve(b: NDArray[Any]) -> NDArray[Any]:
+    def solve(b: np.ndarray) -> np.ndarray:
         x = factors.solve(b)
         for _ in range(steps):
             x, _ = refine(b, x)
@@ -161,7 +160,7 @@ def _by_solver(matrix: Any, space: Space, power: int = 0) -> Solve:
     """With `2**power` times the `matrix`."""
     solver = Solver(matrix, rtol=1e-13, device=space.backend.name, check=False)
 
-    def solve(b: NDArray[Any]) -> NDArray[Any]:
+    def solve(b: np.ndarray) -> np.ndarray:
         if not np.isfinite(b).all():
             raise SearchError(Status.NON_FINITE)
         result = solver.solve(b.T)

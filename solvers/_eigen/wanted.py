@@ -1,9 +1,8 @@
 """Which eigenvalues are asked for, in SciPy's terms."""
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 WHICH: Final = "LM", "SM", "LA", "SA", "BE"
 
@@ -25,7 +24,7 @@ class Wanted(NamedTuple):
         is_smallest = which == "SM"
         return cls(k, "LM" if is_smallest else which, sigma or 0.0, is_smallest == (sigma is None))
 
-    def order(self, values: NDArray[Any]) -> NDArray[Any]:
+    def order(self, values: np.ndarray) -> np.ndarray:
         """The positions of `values`, from the most wanted to the least."""
         keys = 1 / (values - self.sigma) if self.inverted else values - self.sigma
         if self.which == "BE":
@@ -33,7 +32,7 @@ class Wanted(NamedTuple):
             return np.column_stack([rising[::-1], rising]).ravel()[: len(values)]
         return np.argsort({"LM": -abs(keys), "LA": -keys, "SA": keys}[self.which], kind="stable")
 
-    def best(self, values: NDArray[Any]) -> NDArray[Any]:
+    def best(self, values: np.ndarray) -> np.ndarray:
         """The first `k` of that `order`."""
         return self.order(values)[: self.k]
 
@@ -44,7 +43,7 @@ class Wanted(NamedTuple):
             return self.which in ("LM", highest) and sign * self.sigma <= 0
         return self.which == lowest
 
-    def intervals(self, values: NDArray[Any], margins: NDArray[Any]) -> list[tuple[float, float]]:
+    def intervals(self, values: np.ndarray, margins: np.ndarray) -> list[tuple[float, float]]:
         """Where there is no other eigenvalue if `values` are the wanted ones, in their `order`.
 
         They end a margin short of the last value, since that one may be repeated.

@@ -7,7 +7,7 @@ further, and the recomputed gradient must then confirm it.
 """
 
 import math
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Fit(NamedTuple):
 class LeastSquares:
     """The least `‖b − A x‖² + damp² ‖x‖²`, for one `b` after another, with `x` of type `given`."""
 
-    def __init__(self, A: Rectangular, damp: float, given: np.dtype[Any]) -> None:
+    def __init__(self, A: Rectangular, damp: float, given: np.dtype) -> None:
         self.A, self.damp, self.given, self.dtype = A, damp, given, double_of(given)
         (m, n), norms = A.shape, np.hypot(A.column_norms(), damp)
         norms[norms == 0] = largest = norms.max(initial=0) or 1.0

@@ -11,7 +11,6 @@ from typing import Any, Final
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
@@ -33,7 +32,7 @@ class NormalEquations:
     For a wide `A` with no damping it is `A Aᴴ`, which keeps `x` out of the null space.
     """
 
-    def __init__(self, A: Rectangular, damp: float, squares: NDArray[Any]) -> None:
+    def __init__(self, A: Rectangular, damp: float, squares: np.ndarray) -> None:
         self._A, self._shift = A, max(_SHIFT, A.noise)
         self._diagonal = damp**2 + self._shift * squares
         self.is_wide = A.shape[0] < A.shape[1] and not damp
@@ -70,7 +69,7 @@ class NormalEquations:
         solved = self._factors.solve(self._A.backend.fetch(b)[0])
         return self._A.multiply_adjoint(self._A.backend.to_device(solved))[None]
 
-    def _added(self, diagonal: NDArray[Any]) -> NDArray[Any]:
+    def _added(self, diagonal: np.ndarray) -> np.ndarray:
         """To the `diagonal` of the product."""
         if not self.is_wide:
             return np.asarray(self._diagonal)
@@ -80,7 +79,7 @@ class NormalEquations:
 class DenseEquations(NormalEquations):
     """From a streamed matrix's Gram matrix, in whose memory they are factored at once."""
 
-    def __init__(self, A: StreamedRectangular, damp: float, squares: NDArray[Any]) -> None:
+    def __init__(self, A: StreamedRectangular, damp: float, squares: np.ndarray) -> None:
         super().__init__(A, damp, squares)
         if A.gram is not None and A.is_wide == self.is_wide:
             gram, A.gram = A.gram, None
@@ -90,11 +89,11 @@ class DenseEquations(NormalEquations):
 
 
 class _Cholesky(Factors):
-    def __init__(self, lower: NDArray[Any]) -> None:
+    def __init__(self, lower: np.ndarray) -> None:
         self._factor = scipy.linalg.cho_factor(lower, True, overwrite_a=True, check_finite=False)
         self.is_real, self.perturbed = lower.dtype.kind != "c", False
 
-    def _substitute(self, b: NDArray[Any], transposed: bool) -> NDArray[Any]:
+    def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         x = scipy.linalg.cho_solve(
             self._factor, (b.conj() if transposed else b).T, check_finite=False
         )
@@ -104,7 +103,7 @@ class _Cholesky(Factors):
 class SparseEquations(NormalEquations):
     """Formed and factored when that pays."""
 
-    def __init__(self, A: SparseRectangular, damp: float, squares: NDArray[Any]) -> None:
+    def __init__(self, A: SparseRectangular, damp: float, squares: np.ndarray) -> None:
         super().__init__(A, damp, squares)
         self._algebra, self._has_room = A.algebra, True
         self._sides = (A.adjoint_entries, A.entries)[:: -1 if self.is_wide else 1]

@@ -1,9 +1,6 @@
 """A matrix that a preconditioner has derived on a device, as a `System` to precondition in turn."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
 from sparsekit.kernels.arrays import HostMatrix, dtype_of
@@ -27,11 +24,11 @@ class BlockSystem(System):
     def entries_on(self, backend: Backend) -> CsrArrays:
         return self._arrays if backend is self.home else super().entries_on(backend)
 
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def product(self, rows: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(rows @ self.entries().T)
 
     def _find_diagonal(self) -> Rows:
         return algebra_of(self.home).diagonal(self._arrays)
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         raise TypeError("a block is preconditioned, and never solved with")

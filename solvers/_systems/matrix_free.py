@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
@@ -27,7 +26,7 @@ class MatrixFreeSystem(System):
         super().__init__(name, operator.shape, getattr(operator, "dtype", None) or np.float64)
         self._operator, self._product = operator, _OperatorProduct(name, operator, self.dtype)
 
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def product(self, rows: np.ndarray) -> np.ndarray:
         return self._product(rows)
 
     def residual(self, b: Array, x: Array) -> Array:
@@ -43,22 +42,22 @@ class MatrixFreeSystem(System):
     def entries(self) -> HostMatrix:
         raise NotImplementedError(f"{self.name} has no entries")
 
-    def _find_diagonal(self) -> NDArray[Any] | None:
+    def _find_diagonal(self) -> np.ndarray | None:
         diagonal = getattr(self._operator, "diagonal", None)
         return np.asarray(diagonal()) if callable(diagonal) else None
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         return _ThroughHost(self._product, backend, dtype)
 
 
 class DenseSystem(System):
     """A NumPy matrix, multiplied on the host."""
 
-    def __init__(self, name: str, array: NDArray[Any]) -> None:
+    def __init__(self, name: str, array: np.ndarray) -> None:
         super().__init__(name, array.shape, array.dtype)
         self._array, self.largest_entry = array, check_finite(name, array)
 
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def product(self, rows: np.ndarray) -> np.ndarray:
         return _dense_product(self._array, rows)
 
     def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
@@ -68,21 +67,21 @@ class DenseSystem(System):
         double = double_of(self.dtype)
         return canonical(scipy.sparse.csr_array(self._array.astype(double)), double)
 
-    def _find_diagonal(self) -> NDArray[Any]:
+    def _find_diagonal(self) -> np.ndarray:
         return self._array.diagonal()
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         return _ThroughHost(partial(_dense_product, self._array), backend, dtype)
 
 
 class _OperatorProduct:
     """`System.product` by a caller's operator, whose results are checked."""
 
-    def __init__(self, name: str, operator: Any, dtype: np.dtype[Any]) -> None:
+    def __init__(self, name: str, operator: Any, dtype: np.dtype) -> None:
         self._name, self._operator, self._dtype = name, operator, dtype
         self._takes_blocks = takes_blocks(operator)
 
-    def __call__(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
         rows = rows.copy()  # The operator may work in place, say to zero a boundary.
         if len(rows) > 1 and self._takes_blocks:
             products = np.array(np.transpose(self._operator.matmat(rows.T)), order="C")
@@ -98,7 +97,7 @@ class _OperatorProduct:
         return products.astype(np.promote_types(products.dtype, rows.dtype), copy=False)
 
 
-def _dense_product(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+def _dense_product(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray((array @ rows.T).T)
 
 
@@ -110,7 +109,7 @@ class _ThroughHost:
     """
 
     def __init__(
-        self, product: Callable[[Any], NDArray[Any]], backend: Backend, dtype: np.dtype[Any]
+        self, product: Callable[[Any], np.ndarray], backend: Backend, dtype: np.dtype
     ) -> None:
         self._product, self._backend, self._dtype = product, backend, dtype
         self.power, self._calibrated = 0, False

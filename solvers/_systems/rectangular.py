@@ -9,7 +9,6 @@ from typing import Any, Final
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit._core.arguments import host_matrix
 from sparsekit._core.dense import as_array
@@ -86,7 +85,7 @@ class Rectangular(ABC):
         ones = self.backend.zeros(1, self.shape[0], self.dtype)[0] + 1
         return self.multiply_adjoint(ones).conj() / self.shape[0]
 
-    def column_norms(self) -> NDArray[Any]:
+    def column_norms(self) -> np.ndarray:
         """On the host. They set scales, so estimates will do."""
         m, random, squares = self.shape[0], np.random.default_rng(0), np.zeros(self.shape[1])
         for _ in range(_PROBES // 16):
@@ -134,7 +133,7 @@ class SparseRectangular(Rectangular):
     def multiply_adjoint(self, dense: Array) -> Array:
         return self._packed[1].multiply(dense)
 
-    def column_norms(self) -> NDArray[Any]:
+    def column_norms(self) -> np.ndarray:
         squares = self.adjoint_entries._replace(data=abs(self.adjoint_entries.data) ** 2)
         ones = self.backend.zeros(1, self.shape[0], np.dtype(np.float64))[0] + 1
         return self.backend.to_host(self.algebra.pack(squares).multiply(ones) ** 0.5)
@@ -168,7 +167,7 @@ class HostRectangular(Rectangular):
     def multiply_adjoint(self, dense: Array) -> Array:
         return self.backend.to_device(self._product(1, self.backend.to_host(dense)))
 
-    def _product(self, side: int, dense: NDArray[Any]) -> Array:
+    def _product(self, side: int, dense: np.ndarray) -> Array:
         if dense.dtype != self.dtype:  # A real operator need not take complex vectors.
             return self._product(side, dense.real) + 1j * self._product(side, dense.imag)
         # The operator may work in place, and may return the same buffer again.
@@ -179,7 +178,7 @@ class HostRectangular(Rectangular):
             )
         if product.dtype.kind == "c" and self.dtype.kind != "c":
             raise TypeError(f"A returned complex values, but its dtype is {self.given}")
-        own: NDArray[Any] = np.array(product, self.dtype, order="C")
+        own: np.ndarray = np.array(product, self.dtype, order="C")
         return scale_by(own, self.power)
 
     def _try_out(self) -> None:
@@ -206,7 +205,7 @@ class StreamedRectangular(Rectangular):
     def __init__(self, backend: Backend[Array, Any], A: StreamedMatrix) -> None:
         super().__init__(backend, A.shape, A.dtype)
         self._A, self._view, self.is_wide = A, A._view, A.shape[0] < A.shape[1]
-        self.gram: NDArray[Any] | None = None
+        self.gram: np.ndarray | None = None
         """The lower triangle of `Aᴴ A`, or of `A Aᴴ` if `is_wide`, in Fortran's order."""
         size, budget = min(A.shape) ** 2, self._view.budget
         entries = sum(tile.lines.entries for tile in self._view.tiles)
@@ -240,7 +239,7 @@ class StreamedRectangular(Rectangular):
         saves = self.gram is not None or view.has_whole_rows
         return product if saves and adjoint == self.is_wide else None
 
-    def _product(self, view: View, dense: NDArray[Any]) -> NDArray[Any]:
+    def _product(self, view: View, dense: np.ndarray) -> np.ndarray:
         self.gram = None  # It has served, and the pass needs the budget.
         return products.multiply(view, dense, order="F")
 
@@ -248,7 +247,7 @@ class StreamedRectangular(Rectangular):
         is_known = self.gram is not None and not self.is_wide
         return self.backend.to_device((self._sums if is_known else self._A.sum(0)) / self.shape[0])
 
-    def column_norms(self) -> NDArray[Any]:
+    def column_norms(self) -> np.ndarray:
         if self.gram is not None and not self.is_wide:
             return np.asarray(np.sqrt(self.gram.diagonal().real))
         _, sums, squares = self._A._moments(0)
@@ -308,7 +307,8 @@ class Centred(_View):
 
 
 def _less_means(block: Array) -> Array:
-    return block - block.sum(0) / len(block)
+    means: Array = block.sum(0) / len(block)
+    return block - means
 
 
 def as_rectangular(A: Any, backend: Backend) -> Rectangular:
@@ -332,7 +332,7 @@ def as_rectangular(A: Any, backend: Backend) -> Rectangular:
     )
 
 
-def _entries(backend: Backend, A: Any, dtype: np.dtype[Any]) -> CsrArrays:
+def _entries(backend: Backend, A: Any, dtype: np.dtype) -> CsrArrays:
     algebra = algebra_of(backend)
     if isinstance(A, Operator):
         if A._backend is backend and not isinstance(A, ShardedOperator):
@@ -344,12 +344,12 @@ def _entries(backend: Backend, A: Any, dtype: np.dtype[Any]) -> CsrArrays:
     return algebra.put(host.canonical(A, dtype))
 
 
-def _by_columns(operator: Any, prefix: str) -> Callable[[NDArray[Any]], Any]:
+def _by_columns(operator: Any, prefix: str) -> Callable[[np.ndarray], Any]:
     """The operator's product, or with the prefix "r" its adjoint's, for a vector or a block."""
     one = getattr(operator, f"{prefix}matvec")
     many = getattr(operator, f"{prefix}matmat") if takes_blocks(operator, prefix) else None
 
-    def product(dense: NDArray[Any]) -> Any:
+    def product(dense: np.ndarray) -> Any:
         if dense.ndim == 1:
             return np.ravel(one(dense))
         return many(dense) if many else np.column_stack([np.array(one(x)) for x in dense.T.copy()])

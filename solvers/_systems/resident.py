@@ -111,7 +111,7 @@ class ResidentSystem(System):
             self.home.columns(self.home.zeros(1, self.n, np.dtype(float)))[:, 0] + 1
         )
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         if backend is not self.home:
             return self._on_host.on(backend, dtype)
         packed, power = self.packed, taming_exponent(self.largest_entry, dtype)
@@ -172,7 +172,7 @@ class MirroredSystem(SparseSystem):
     def _probe_symmetry(self) -> bool:
         return self._mirror.is_hermitian()
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         if backend is self.home:
             return self._mirror.on(backend, dtype)
         return super()._place(backend, dtype)

@@ -1,10 +1,9 @@
 """A few thousand rows, from which to guess at a matrix's nature without a pass over it."""
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.algebra import CsrArrays
 from sparsekit.kernels.arrays import HostMatrix
@@ -19,11 +18,11 @@ _GOLDEN: Final = (5**0.5 - 1) / 2
 class Sample(NamedTuple):
     """The numbers of some `rows`, and those rows on the host."""
 
-    rows: NDArray[Any]
+    rows: np.ndarray
     matrix: HostMatrix
 
     @staticmethod
-    def choose(n: int, entries: int) -> NDArray[Any]:
+    def choose(n: int, entries: int) -> np.ndarray:
         """Runs of rows, spread over a matrix of this size, but not in step with a grid's planes."""
         runs = min(_RUNS, 1 + _MOST_ENTRIES * n // (_RUN * entries + 1))
         places = np.arange(runs) + (0.5 + _GOLDEN * np.arange(runs)) % 1

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import cast
 from sparsekit._core.multiply import host_product
@@ -40,7 +39,7 @@ class SparseSystem(System):
         self.largest_entry = check_finite(f"{name}.data", matrix.data)
         self._entries: HostMatrix | None = None
 
-    def with_values(self, values: NDArray[Any]) -> Any:
+    def with_values(self, values: np.ndarray) -> Any:
         """The caller's matrix or Operator with a copy of other values."""
         if self._operator:
             return self._operator.with_values(values)
@@ -79,7 +78,7 @@ class SparseSystem(System):
             self._entries = host.canonical(self.matrix, double_of(self.dtype))
         return self._entries
 
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def product(self, rows: np.ndarray) -> np.ndarray:
         # Near the rounding level the order of a sum decides the verdict, so the order is SciPy's,
         # which is how the caller will check. Our CSR kernel keeps it.
         if self.matrix.format == "csr":
@@ -127,7 +126,7 @@ class SparseSystem(System):
                     return gap, size
         return super()._asymmetry(is_weighted)
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         power, op = taming_exponent(self.largest_entry, dtype), self._operator
         if op is not None and (op.device, op.dtype, power) == (backend.name, dtype, 0):
             return ScaledMatrix(op._packed, 0, self.matrix.data.size)
@@ -142,7 +141,7 @@ class SparseSystem(System):
             matrix = with_data(matrix, data)
         return ScaledMatrix(self.pack(backend, matrix, dtype), power, matrix.data.size)
 
-    def pack(self, backend: Backend, matrix: HostMatrix, dtype: np.dtype[Any]) -> Packed:
+    def pack(self, backend: Backend, matrix: HostMatrix, dtype: np.dtype) -> Packed:
         op = self._operator
         pack = op._placement.pack if op is not None and op.device == backend.name else backend.pack
         return pack(matrix, dtype, "auto")
@@ -165,7 +164,7 @@ def packed_residual(A: Packed, b: Rows, x: Rows) -> Rows:
     return residual
 
 
-def absolute_product(matrix: Any, x: NDArray[Any]) -> NDArray[Any]:
+def absolute_product(matrix: Any, x: np.ndarray) -> np.ndarray:
     """`|A||x|` in double precision."""
     if matrix.format == "csr" and matrix.dtype in KERNEL_DTYPES and matrix.nnz > _WORTH_A_KERNEL:
         check_lengths(matrix)
@@ -174,17 +173,17 @@ def absolute_product(matrix: Any, x: NDArray[Any]) -> NDArray[Any]:
     return host_product(sharing_indices(matrix, np.abs(values)), np.abs(x).astype(float))
 
 
-def pattern_arrays(matrix: Any) -> tuple[NDArray[Any], ...]:
+def pattern_arrays(matrix: Any) -> tuple[np.ndarray, ...]:
     """The index arrays of a CSR, CSC, COO or BSR matrix."""
     return tuple(matrix.coords) if matrix.format == "coo" else (matrix.indices, matrix.indptr)
 
 
-def checksums(*arrays: NDArray[Any]) -> list[int]:
+def checksums(*arrays: np.ndarray) -> list[int]:
     """A number for each array, which an edit changes."""
     return [survey.checksum(array) for array in arrays]
 
 
-def sharing_indices(matrix: Any, data: NDArray[Any]) -> Any:
+def sharing_indices(matrix: Any, data: np.ndarray) -> Any:
     """`matrix` with other `data` on the same index arrays, without SciPy's slow constructor."""
     other = copy.copy(matrix)
     other.data = data

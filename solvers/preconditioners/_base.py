@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit._core.dense import as_array
@@ -72,15 +71,15 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
         """Do the set-up that is the same for every device, from `self._system`."""
 
     @abstractmethod
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         """Move the result of `_build` to a device."""
 
     def _start(self) -> None:
-        self._placed: dict[tuple[Backend, np.dtype[Any]], Placed] = {}
+        self._placed: dict[tuple[Backend, np.dtype], Placed] = {}
         with np.errstate(all="ignore"):
             self._build()
 
-    def _on(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _on(self, backend: Backend, dtype: np.dtype) -> Placed:
         if (backend, dtype) not in self._placed:
             self._check_device(backend)
             self._placed[backend, dtype] = self._place(backend, dtype)
@@ -141,7 +140,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
 
     # SciPy's side.
 
-    def _matmat(self, X: Any) -> NDArray[Any]:
+    def _matmat(self, X: Any) -> np.ndarray:
         columns, backend = as_array("x", X), get_backend("cpu")
         dtype = np.promote_types(self.dtype, columns.dtype)
         if dtype.char not in "fdFD":
@@ -152,7 +151,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
             placed.for_columns(len(rows)).apply(rows, out)
         return scale_by(out, placed.power).T
 
-    def _matvec(self, x: Any) -> NDArray[Any]:
+    def _matvec(self, x: Any) -> np.ndarray:
         return self._matmat(np.reshape(x, (-1, 1)))
 
     def _adjoint(self) -> Any:
@@ -165,7 +164,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
         return self._for(as_system("A", matrix.T.conj().tocsr())) * 2.0**power
 
 
-def _inverse_dtype(system: System) -> np.dtype[Any]:
+def _inverse_dtype(system: System) -> np.dtype:
     return np.promote_types(system.dtype, np.float32 if system.dtype.kind in "fc" else np.float64)
 
 

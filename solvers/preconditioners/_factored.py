@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
 from sparsekit.kernels.arrays import HostMatrix
@@ -43,13 +42,13 @@ class _Factored(Preconditioner):
         matrix, self._power = self._entries()
         self.factors = self._factor(matrix)
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         solve = self.factors.solve
         action = HostAction(lambda b, x: np.copyto(x, solve(b)))
         return Placed(lambda _: action, self._power)
 
     def _adjoint(self) -> Any:
-        def solve(b: NDArray[Any]) -> NDArray[Any]:
+        def solve(b: np.ndarray) -> np.ndarray:
             return scale_by(self.factors.solve(np.ravel(b), "H"), self._power)
 
         return LinearOperator(self.shape, solve, self.matvec, dtype=self.dtype)
@@ -112,7 +111,7 @@ class Factorisation(_Factored):
         self.analysis, self._max_bytes, self._singular = analysis, max_bytes, singular
         super().__init__(A)
 
-    def exact_solver(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    def exact_solver(self) -> Callable[[np.ndarray], np.ndarray]:
         """What solves `A x = b` for the rows of `b`. It does not refer to this object."""
         solve, power = self.factors.solve, self._power
         return lambda b: scale_by(solve(b), power)

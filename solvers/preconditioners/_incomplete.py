@@ -1,10 +1,9 @@
 """Incomplete Cholesky and ILU(0): factors with no entries beyond those of the matrix."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix, with_data
 from sparsekit.kernels.host import factors
@@ -24,7 +23,7 @@ class _Incomplete(Preconditioner):
     host_only = True
     shift: float
 
-    def _factor(self, matrix: HostMatrix) -> tuple[HostMatrix, NDArray[Any]]:
+    def _factor(self, matrix: HostMatrix) -> tuple[HostMatrix, np.ndarray]:
         """Both factors in one matrix, and the pivots, with the first shift that works."""
         self._diagonal(matrix.diagonal())
         n = matrix.shape[0]
@@ -39,10 +38,10 @@ class _Incomplete(Preconditioner):
             self.shift = 2 * self.shift or _FIRST_SHIFT
         raise ValueError(f"{self.name!r} breaks down on A, however it is shifted; use 'ilu'")
 
-    def _keep(self, lower: HostMatrix, pivots: NDArray[Any], upper: HostMatrix, power: int) -> None:
+    def _keep(self, lower: HostMatrix, pivots: np.ndarray, upper: HostMatrix, power: int) -> None:
         self._triangles, self._pivots, self._power = (lower, upper), pivots, power
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         lower, upper = (
             (part.data.astype(dtype, copy=False), part.indices, part.indptr)
             for part in self._triangles

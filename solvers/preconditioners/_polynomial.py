@@ -47,7 +47,7 @@ class Chebyshev(Preconditioner):
         diagonal = np.ones(self._system.n) if diagonal is None else self._diagonal(diagonal)
         self._inverse = centred_inverse(diagonal.real)[0]
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         n, A = self._system.n, self._system.on(backend, dtype)
         D = Diagonal(backend, self._inverse, dtype)
         near, far = estimate_spectrum(backend, A, D, range(n), dtype, most_steps=20)

@@ -100,7 +100,7 @@ class SaddlePoint(Preconditioner):
         other._blocks = [block._replace(inverse=block.inverse.H) for block in self._blocks]
         return other
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         home, parts = self._system.home, []
         algebra, power = algebra_of(home), self._blocks[0].inverse._on(backend, dtype).power
 
@@ -154,7 +154,7 @@ class _BlockDiagonal:
         self,
         backend: Backend,
         parts: list[tuple[Packed, Placed, Packed]],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         k: int,
     ) -> None:
         self._backend, self._spare = backend, backend.zeros(k, parts[0][0].shape[1], dtype)

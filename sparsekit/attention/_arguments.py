@@ -125,11 +125,11 @@ def autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     )
 
 
-def _is_binary(array: NDArray[Any]) -> bool:
+def _is_binary(array: np.ndarray) -> bool:
     return array.dtype == bool or bool(((array == 0) | (array == 1)).all())
 
 
-def _on_host(value: Any) -> NDArray[Any]:
+def _on_host(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)

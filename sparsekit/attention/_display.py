@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.masks import FULL, TiledMask
 
@@ -46,7 +45,7 @@ def plot(mask: TiledMask, title: str, ax: Any) -> Any:
     return ax
 
 
-def _states(mask: TiledMask, most: int) -> tuple[NDArray[Any], int]:
+def _states(mask: TiledMask, most: int) -> tuple[np.ndarray, int]:
     """The state of each cell, and how many blocks a cell spans."""
     side = max(-(-max(mask.grid) // most), 1)
     heights, widths = (np.bincount(np.arange(count) // side) for count in mask.grid)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
 from sparsekit.kernels.interface import Backend, IfAsked, Packed, Scalars, Term
@@ -113,7 +112,7 @@ class DistributedBackend(Backend):
     def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
         return self._local.ratio(_reduced(numerator), _reduced(denominator))
 
-    def to_host(self, array: Array) -> NDArray[Any]:
+    def to_host(self, array: Array) -> np.ndarray:
         return self._local.to_host(_reduced(array))
 
     def run(self, steps: Iterator[Sequence[Array]], count: int) -> list[list[Any]]:
@@ -124,10 +123,10 @@ class DistributedBackend(Backend):
     def cg_direction(self, *arguments: Any, **named: Any) -> None:
         self._local.cg_direction(*arguments, **named)
 
-    def working_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
         return self._local.working_dtype(dtype)
 
-    def pack(self, matrix: HostMatrix, dtype: np.dtype[Any] | None, layout: str) -> Packed:
+    def pack(self, matrix: HostMatrix, dtype: np.dtype | None, layout: str) -> Packed:
         return self._local.pack(matrix, dtype, layout)
 
     def to_device(self, array: Any) -> Array:
@@ -136,13 +135,13 @@ class DistributedBackend(Backend):
     def adopt(self, rows: Array) -> Vectors:
         return self._local.adopt(rows)
 
-    def fetch(self, vectors: Vectors) -> NDArray[Any]:
+    def fetch(self, vectors: Vectors) -> np.ndarray:
         return self._local.fetch(vectors)
 
-    def zeros(self, k: int, n: int, dtype: np.dtype[Any]) -> Vectors:
+    def zeros(self, k: int, n: int, dtype: np.dtype) -> Vectors:
         return self._local.zeros(k, n, dtype)
 
-    def basis(self, size: int, k: int, n: int, dtype: np.dtype[Any]) -> Sequence[Vectors]:
+    def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> Sequence[Vectors]:
         return self._local.basis(size, k, n, dtype)
 
     def clear(self, vectors: Vectors, index: int) -> None:

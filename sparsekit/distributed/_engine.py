@@ -57,7 +57,7 @@ class DistributedEngine(Engine):
             yield Stage(GMRES, None, reason, within(_LAST_HORIZON))
             yield Stage(BiCGSTAB, None, "it does not restart", within(_LAST_HORIZON))
 
-    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype[Any]) -> Setup:
+    def _setup(self, stage: Stage, backend: Backend, dtype: np.dtype) -> Setup:
         """If any rank cannot set the stage up, all leave it."""
         if (stage, dtype) not in self._setups:
             try:
@@ -72,7 +72,7 @@ class DistributedEngine(Engine):
         return self.system.distributed_backend(backend)
 
     def _place(
-        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+        self, stage: Stage, backend: Backend, dtype: np.dtype
     ) -> Callable[[int], Action] | None:
         """Each block's preconditioner has its own scale, and is brought to that of the matrix."""
         if stage.preconditioner is None:
@@ -106,7 +106,7 @@ class DistributedEngine(Engine):
         return self._built[key]
 
     def _on_block(
-        self, stage: Stage, backend: Backend, dtype: np.dtype[Any]
+        self, stage: Stage, backend: Backend, dtype: np.dtype
     ) -> tuple[Callable[[int], Any], int]:
         if not self.system.rows:
             return lambda _: Diagonal(backend, np.zeros(0), dtype), 0

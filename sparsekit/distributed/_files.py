@@ -6,11 +6,12 @@ from contextlib import closing
 from typing import Any, Final, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+
+from sparsekit.kernels.indexing import index_dtype
 
 from .._core.memory import require_memory
 from .._formats import CSRMatrix
-from ..files._assemble import as_indices, check_entry_count, index_dtype
+from ..files._assemble import as_indices, check_entry_count
 from ..files._container import Container, ReadOptions
 from ..files._destination import Destination
 from ..files._detect import choose, open_container
@@ -75,7 +76,7 @@ def load(
     return DistributedMatrix(rows)
 
 
-def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> NDArray[Any]:
+def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> np.ndarray:
     """Read this rank's rows of a vector, or of several columns, that goes with `A`.
 
     From a dense array in HDF5 nothing else is read. Any other file is read whole by every rank.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import HostMatrix, dtype_of, with_data
 from sparsekit.kernels.indexing import offsets_of
@@ -101,7 +100,7 @@ class DistributedMatrix:
         )
 
 
-def gather(x: Any, A: DistributedMatrix | None = None) -> NDArray[Any] | None:
+def gather(x: Any, A: DistributedMatrix | None = None) -> np.ndarray | None:
     """Return the whole of a vector, or of several columns, on rank 0, and None on the others.
 
     Parameters

@@ -13,7 +13,7 @@ from zlib import crc32
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from sparsekit.kernels.optional import RankBackend
 
@@ -93,12 +93,12 @@ class Ranks:
         """Return the sum of every rank's `part`, which is the same on all, to the last bit."""
         return self.all_gather(part).sum(0)
 
-    def all_gather(self, part: ArrayLike) -> NDArray[Any]:
+    def all_gather(self, part: ArrayLike) -> np.ndarray:
         """Return every rank's `part`, small and of one shape and type, along a new first axis."""
         # One round of messages, where gloo's ring takes two for each rank.
         return self.all_to_all(np.asarray(part)[None].repeat(self.size, 0))
 
-    def all_to_all(self, outgoing: NDArray[Any]) -> NDArray[Any]:
+    def all_to_all(self, outgoing: np.ndarray) -> np.ndarray:
         """Send `outgoing[i]` to rank i, and return what came, in the same arrangement."""
         if self.size == 1:
             return outgoing
@@ -112,8 +112,8 @@ class Ranks:
         return rows.reshape(-1).view(outgoing.dtype).reshape(outgoing.shape)
 
     def exchange(
-        self, outgoing: NDArray[Any], sends: Counts, receives: Counts
-    ) -> Callable[[], NDArray[Any]]:
+        self, outgoing: np.ndarray, sends: Counts, receives: Counts
+    ) -> Callable[[], np.ndarray]:
         """Start sending runs of rows to other ranks. The function returned waits for theirs.
 
         All ranks call it, even those with nothing to send or receive.
@@ -178,7 +178,7 @@ class Ranks:
                 self._abort()
             raise
 
-    def _round(self, report: bytes, rows: NDArray[Any] = _NOTHING) -> NDArray[Any]:
+    def _round(self, report: bytes, rows: np.ndarray = _NOTHING) -> np.ndarray:
         """Send small `rows` of bytes under a digest of `report`. If any differs, all raise."""
         if self.size == 1:
             return rows
@@ -191,7 +191,7 @@ class Ranks:
             raise on_every_rank(_first_error([json.loads(row.tobytes()) for row in reports]))
         return frames[:, _HEADER:end]
 
-    def _transpose(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def _transpose(self, rows: np.ndarray) -> np.ndarray:
         """`all_to_all` for bytes, which the ranks are known to have equally many of."""
         with self._transport_errors():
             if self._window and rows.size <= CAPACITY:
@@ -201,7 +201,7 @@ class Ranks:
             return came
 
     def _exchange_by_gloo(
-        self, outgoing: NDArray[Any], sends: Runs, incoming: NDArray[Any], receives: Runs
+        self, outgoing: np.ndarray, sends: Runs, incoming: np.ndarray, receives: Runs
     ) -> Iterator[Callable[[], object]]:
         for rank, run in receives.items():
             yield self._group.recv([torch.from_numpy(incoming[run])], rank, 0).wait
@@ -263,7 +263,7 @@ def _report(failure: tuple[str, str] | None = None, **settings: Any) -> bytes:
 
 
 @lru_cache
-def _of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _of(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     return _report(the_part=f"{dtype} of shape {shape[1:]}")
 
 
@@ -282,11 +282,11 @@ def _first_error(reports: list[Any]) -> Exception:
     )
 
 
-def _bytes(array: NDArray[Any]) -> NDArray[Any]:
+def _bytes(array: np.ndarray) -> np.ndarray:
     return array.ravel().view(np.uint8)
 
 
-def _runs(rows: NDArray[Any], counts: Counts) -> tuple[NDArray[Any], Runs]:
+def _runs(rows: np.ndarray, counts: Counts) -> tuple[np.ndarray, Runs]:
     """The bytes of some rows, and which of them are for each rank that has any."""
     start, width = 0, rows[:1].nbytes
     runs = {rank: slice(start, start := start + width * count) for rank, count in counts.items()}

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, Final, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 if sys.platform != "win32":
     import fcntl
@@ -46,13 +45,13 @@ class SharedWindow:
         self._turns, self._tables = numbers[:size], numbers[size:].reshape(2, size, size + 1)
         """A rank's table has where each other's bytes start, and then how many it sends in all."""
 
-    def all_to_all(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def all_to_all(self, rows: np.ndarray) -> np.ndarray:
         """As `Ranks.all_to_all`, for bytes that fit in a page."""
         self._publish(rows.ravel())
         return self._await()[:, self._rank * rows.shape[1] :][:, : rows.shape[1]].copy()
 
     def exchange(
-        self, outgoing: NDArray[Any], sends: Runs, incoming: NDArray[Any], receives: Runs
+        self, outgoing: np.ndarray, sends: Runs, incoming: np.ndarray, receives: Runs
     ) -> Iterator[Callable[[], object]]:
         """The one request for `Ranks.post`."""
         tables = self._tables[(self._turn + 1) % 2]
@@ -78,12 +77,12 @@ class SharedWindow:
         """Free this rank's lock, so that the others stop waiting for it."""
         self._file.close()
 
-    def _publish(self, page: NDArray[Any]) -> None:
+    def _publish(self, page: np.ndarray) -> None:
         self._turn += 1
         self._pages[self._turn % 2, self._rank, : len(page)] = page
         self._turns[self._rank] = self._turn
 
-    def _await(self) -> NDArray[Any]:
+    def _await(self) -> np.ndarray:
         """This turn's pages. Raises `RuntimeError` if a rank has gone, or is too late."""
         turns, started = self._turns, time.monotonic()
         while min(turns.tolist()) < self._turn:
@@ -106,7 +105,7 @@ class SharedWindow:
 
 
 def open_window(
-    all_gather: Callable[[Any], NDArray[Any]], rank: int, size: int, timeout: float
+    all_gather: Callable[[Any], np.ndarray], rank: int, size: int, timeout: float
 ) -> SharedWindow | None:
     """A window for all ranks, or for none if any cannot map it."""
     path, window = _FOLDER / f"sparsekit-{all_gather(secrets.randbits(63))[0]:x}", None

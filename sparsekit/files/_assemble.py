@@ -4,19 +4,20 @@ import warnings
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from sparsekit.kernels.indexing import index_dtype
 
 from .._core.validation import check_whole_numbers
 from .._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
 
-Array = NDArray[Any]
+Array = np.ndarray
 Positions = slice | Array
 """Along an axis, counting from 0. A slice has both of its ends, and no step."""
 
 _COMPRESSED = {"csr": CSRMatrix, "csc": CSCMatrix, "bsr": BSRMatrix}
 
 
-def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+def value_dtype(stored: np.dtype) -> np.dtype:
     """The type that holds every `stored` value exactly and that SciPy computes with."""
     if stored.kind not in "biufc":
         raise ValueError(f"the values have type {stored}; expected numbers")
@@ -24,12 +25,7 @@ def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if native == np.float16 else native
 
 
-def index_dtype(*extents: int) -> np.dtype[Any]:
-    """The narrower of SciPy's two index types that can count to each of `extents`."""
-    return np.dtype(np.int32 if max(extents) < 2**31 else np.int64)
-
-
-def as_indices(name: str, stored: Array, dtype: np.dtype[Any]) -> Array:
+def as_indices(name: str, stored: Array, dtype: np.dtype) -> Array:
     """`stored` as signed indices. One that is out of range stays so, for validation to find."""
     if stored.dtype.kind not in "iuf" or stored.ndim != 1:
         raise ValueError(f"{name} is {stored.ndim}-D {stored.dtype}; expected 1-D integers")

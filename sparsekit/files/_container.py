@@ -45,7 +45,7 @@ class MatrixInfo:
     layout: str
     format: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     stored: int
     metadata: dict[str, Any] = field(default_factory=dict)
 

@@ -166,7 +166,7 @@ def check_room(destination: Destination) -> None:
             pass
 
 
-def storable_dtype(argument: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def storable_dtype(argument: str, dtype: np.dtype) -> np.dtype:
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise TypeError(
             f"{argument} has type {dtype}; expected booleans, integers, or floating-point numbers "

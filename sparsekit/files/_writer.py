@@ -35,7 +35,7 @@ class RowWriter:
     ((2, 3), 3)
     """
 
-    def __init__(self, destination: Destination, n_cols: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, destination: Destination, n_cols: int, dtype: np.dtype) -> None:
         self.shape, self.nnz, self.dtype = (0, n_cols), 0, dtype
         self._destination, self._stack = destination, ExitStack()
         self._sink: Any = None
@@ -138,7 +138,7 @@ def writer(
     return RowWriter(destination, n_cols, stored)
 
 
-def _cast_exactly(values: Array, dtype: np.dtype[Any]) -> Array:
+def _cast_exactly(values: Array, dtype: np.dtype) -> Array:
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):

@@ -10,12 +10,12 @@ from typing import Any, Final
 import numpy as np
 from numba import types
 
-from ...runtime.emit import Emitter, operation
-from ...runtime.jit import compiled, inlined
+from ...runtime.emit import Emitter, Kind, Typed, operation
+from ...runtime.jit import Arrays, Buffer, Pointer, compiled, inlined
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
 from ...runtime.simd import claim, load, raw, shift, store, times, zero, zeros
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 BATCH: Final = 512
 """The terms that are listed before they are summed."""
@@ -23,7 +23,7 @@ _LANES: Final = 8
 
 
 @compiled
-def running_total(counts: Any) -> int:
+def running_total(counts: Buffer) -> int:
     """Replace each count by the sum of those before it, column by column, and return the total.
 
     The last column has no counts. So a row of lengths becomes an `indptr`.
@@ -38,7 +38,9 @@ def running_total(counts: Any) -> int:
 
 
 @parallel
-def count_product(work: Any, A: Any, B: Any, lengths: Any, marks: Any, queue: Any) -> None:
+def count_product(
+    work: Work, A: Arrays, B: Arrays, lengths: Buffer, marks: Buffer, queue: Buffer
+) -> None:
     """The length of each row of `A B`, from `(indices, indptr)`. `queue` is `[0, rows a claim]`."""
     task, _ = fork(work)
     (a_columns, a_starts), (b_columns, b_starts) = raw(A), raw(B)
@@ -58,13 +60,20 @@ def count_product(work: Any, A: Any, B: Any, lengths: Any, marks: Any, queue: An
 
 
 @operation(lambda pointer: types.CPointer(getattr(types, f"float{pointer.dtype.bitwidth}")))
-def _as_floats(e: Emitter, kind: Any, pointer: Any) -> Any:
+def _as_floats(e: Emitter, kind: Kind, pointer: Typed) -> Any:
     """Indices, in the guise in which a vector can carry them."""
     return e.builder.bitcast(pointer[1], e.context.get_value_type(kind))
 
 
 @inlined
-def _combine_rows(factors: Any, rows: Any, count: int, B: Any, dense: Any, out: Any) -> int:
+def _combine_rows(
+    factors: Pointer,
+    rows: Pointer,
+    count: int,
+    B: Arrays,
+    dense: tuple[Pointer, ...],
+    out: tuple[Pointer, ...],
+) -> int:
     """Sum so many `rows` of `B` into the values and columns `out`, and return the length.
 
     Terms are copied after the columns found so far, a vector at a time, and summed in one long
@@ -94,7 +103,7 @@ def _combine_rows(factors: Any, rows: Any, count: int, B: Any, dense: Any, out: 
 
 
 @inlined
-def _own(scratch: Any, task: int, centre: int) -> Any:
+def _own(scratch: Arrays, task: int, centre: int) -> Any:
     """A task's `dense` and `out`. The first slides, so that a band touches only its middle."""
     (total, mark, values, columns), size = raw(scratch), scratch[0].shape[1]
     at, to = task * size + size // 2 - centre, task * scratch[2].shape[1]
@@ -102,7 +111,9 @@ def _own(scratch: Any, task: int, centre: int) -> Any:
 
 
 @parallel
-def fill_product(work: Any, A: Any, B: Any, n: int, C: Any, scratch: Any, queue: Any) -> None:
+def fill_product(
+    work: Work, A: Arrays, B: Arrays, n: int, C: Arrays, scratch: Arrays, queue: Buffer
+) -> None:
     """`C = A B`, which is `n` wide, in the order of first sight. Empty columns are left out."""
     task, _ = fork(work)
     (factors, rows, starts), (values, columns, firsts), m = raw(A), raw(C), len(C[2]) - 1
@@ -121,7 +132,14 @@ def fill_product(work: Any, A: Any, B: Any, n: int, C: Any, scratch: Any, queue:
 
 @parallel
 def triple_product(
-    work: Any, R: Any, A: Any, P: Any, scratch: Any, pool: Any, places: Any, queues: Any
+    work: Work,
+    R: Arrays,
+    A: Arrays,
+    P: Arrays,
+    scratch: Arrays,
+    pool: Arrays,
+    places: Arrays,
+    queues: Buffer,
 ) -> None:
     """The rows of `R A P` in one pass, wherever there is room in the `pool` of values and columns.
 
@@ -152,7 +170,7 @@ def triple_product(
 
 
 @parallel
-def collect_rows(work: Any, pool: Any, firsts: Any, C: Any) -> None:
+def collect_rows(work: Work, pool: Arrays, firsts: Buffer, C: Arrays) -> None:
     """Copy each row of `C` from where it begins in the `pool`."""
     task, tasks = fork(work)
     (terms, seen), (values, columns, starts), m = raw(pool), raw(C), len(firsts)
@@ -163,7 +181,7 @@ def collect_rows(work: Any, pool: Any, firsts: Any, C: Any) -> None:
 
 
 @parallel
-def count_columns(work: Any, indices: Any, indptr: Any, counts: Any) -> None:
+def count_columns(work: Work, indices: Buffer, indptr: Buffer, counts: Buffer) -> None:
     """`counts[task]`, which starts as zeros, gets the entries of each column in the task's rows."""
     task, tasks = fork(work)
     (columns, starts), m = raw((indices, indptr)), len(indptr) - 1
@@ -174,7 +192,7 @@ def count_columns(work: Any, indices: Any, indptr: Any, counts: Any) -> None:
 
 
 @parallel
-def scatter_columns(work: Any, A: Any, cursors: Any, transposed: Any) -> None:
+def scatter_columns(work: Work, A: Arrays, cursors: Buffer, transposed: Arrays) -> None:
     """Fill the transpose, given where each task's part of each column begins."""
     task, tasks = fork(work)
     (values, columns, starts), (new_values, rows, _) = raw(A), raw(transposed)
@@ -187,7 +205,7 @@ def scatter_columns(work: Any, A: Any, cursors: Any, transposed: Any) -> None:
 
 
 @parallel
-def scale(work: Any, A: Any, by_row: Any, by_column: Any, out: Any) -> None:
+def scale(work: Work, A: Arrays, by_row: Buffer, by_column: Buffer, out: Buffer) -> None:
     task, tasks = fork(work)
     (values, columns, starts), m = raw(A), len(by_row)
     for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):

@@ -1,7 +1,7 @@
 """`SparseAlgebra` on the thread pool. Rows may be unsorted, and a product's are."""
 
 import mmap
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ...algebra import CsrArrays, HostCsr, SparseAlgebra
 from ...arrays import HostMatrix, csr_array
 from ...host import canonical
+from ...indexing import index_dtype
 from ...interface import Packed
 from ...runtime.copying import cleared
 from ...runtime.operands import for_kernels
@@ -25,26 +26,26 @@ _PAGE: Final = 1 << 16
 _SMALL: Final = 1 << 18
 
 
-class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
+class CpuAlgebra(SparseAlgebra[np.ndarray]):
     aggregator = CpuAggregator()
 
     def put(self, matrix: HostMatrix) -> HostCsr:
         stored = int(matrix.indptr[-1])
-        index_dtype = _index_dtype(stored, *matrix.shape)
-        indices = for_kernels(matrix.indices[:stored], index_dtype)
-        indptr = for_kernels(matrix.indptr, index_dtype)
+        dtype = index_dtype(stored, *matrix.shape)
+        indices = for_kernels(matrix.indices[:stored], dtype)
+        indptr = for_kernels(matrix.indptr, dtype)
         return CsrArrays(for_kernels(matrix.data[:stored]), indices, indptr, matrix.shape)
 
     def get(self, A: HostCsr) -> HostMatrix:
         return csr_array(A[:3], A.shape)
 
-    def pack(self, A: HostCsr) -> Packed[NDArray[Any], NDArray[Any]]:
+    def pack(self, A: HostCsr) -> Packed[np.ndarray, np.ndarray]:
         # A small level would gain nothing from a layout of its own but a kernel to compile.
         if 0 < len(A.data) < _SMALL and A.shape[1] < 1 << 32:
             return Sliced(A.shape, *slice_rows(A.shape, *A[:3]))
         return pack(self.get(A), A.data.dtype, "auto")
 
-    def unpack(self, packed: Packed[NDArray[Any], NDArray[Any]], dtype: np.dtype[Any]) -> HostCsr:
+    def unpack(self, packed: Packed[np.ndarray, np.ndarray], dtype: np.dtype) -> HostCsr:
         return self.put(canonical(packed.unpack(), dtype))
 
     def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
@@ -52,7 +53,7 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
         threads = _threads_for(len(A.data) * (1 + len(B.data) // max(B.shape[0], 1)), n)
         if pattern is None:
             # The margin keeps the threads' rows on cache lines of their own.
-            marks = cleared((threads, n + 16), _index_dtype(m + 1))
+            marks = cleared((threads, n + 16), index_dtype(m + 1))
             lengths = np.empty(m + 1, B.indices.dtype)
             kernels.count_product(threads, A[1:3], B[1:3], lengths[:m], marks, _queue(m, threads))
             C = wanted = _room_for(_indptr_of(lengths, n), A.data.dtype, n)
@@ -93,14 +94,12 @@ class CpuAlgebra(SparseAlgebra[NDArray[Any]]):
         kernels.scatter_columns(tasks, A[:3], cursors, transposed[:3])
         return transposed
 
-    def diagonal(self, A: HostCsr) -> NDArray[Any]:
+    def diagonal(self, A: HostCsr) -> np.ndarray:
         out = np.empty(A.shape[0], A.data.dtype)
         diagonal(task_count(len(A.data)), *A[:3], out)
         return out
 
-    def scale(
-        self, A: HostCsr, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
-    ) -> HostCsr:
+    def scale(self, A: HostCsr, rows: np.ndarray, columns: np.ndarray, dtype: np.dtype) -> HostCsr:
         out = np.empty(len(A.data), dtype)
         kernels.scale(task_count(len(out)), A[:3], for_kernels(rows), for_kernels(columns), out)
         return A._replace(data=out)
@@ -115,7 +114,7 @@ def _queue(rows: int, threads: int) -> NDArray[np.int64]:
     return np.array([0, max(1, min(rows // (16 * threads), 1024))])
 
 
-def _scratch(threads: int, width: int, longest: int, like: HostCsr) -> tuple[NDArray[Any], ...]:
+def _scratch(threads: int, width: int, longest: int, like: HostCsr) -> tuple[np.ndarray, ...]:
     """Each thread's dense rows of sums and marks, and its lists of values and columns.
 
     Few of their pages are touched, and only those take memory. NumPy would ask for huge ones.
@@ -131,17 +130,13 @@ def _scratch(threads: int, width: int, longest: int, like: HostCsr) -> tuple[NDA
         raise MemoryError(f"no room for the scratch rows of {threads} threads") from error
 
 
-def _indptr_of(lengths: NDArray[Any], width: int) -> NDArray[Any]:
+def _indptr_of(lengths: np.ndarray, width: int) -> np.ndarray:
     """In their place, unless it takes a wider type. `lengths` has one to spare."""
-    indptr = lengths.astype(_index_dtype(lengths[:-1].sum(), len(lengths), width), copy=False)
+    indptr = lengths.astype(index_dtype(lengths[:-1].sum(), len(lengths), width), copy=False)
     kernels.running_total(indptr[None])
     return indptr
 
 
-def _room_for(indptr: NDArray[Any], dtype: np.dtype[Any], width: int) -> HostCsr:
+def _room_for(indptr: np.ndarray, dtype: np.dtype, width: int) -> HostCsr:
     data, indices = np.empty(indptr[-1], dtype), np.empty(indptr[-1], indptr.dtype)
     return CsrArrays(data, indices, indptr, (len(indptr) - 1, width))
-
-
-def _index_dtype(*sizes: int) -> np.dtype[Any]:
-    return np.dtype(np.int32 if max(sizes) < 1 << 31 else np.int64)

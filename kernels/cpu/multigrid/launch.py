@@ -4,10 +4,9 @@ P. Vaněk, J. Mandel and M. Brezina, Computing 56 (1996), 179-196.
 """
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...algebra import JOINING_ROUNDS, Aggregator, CsrArrays, HostCsr, Strength
 from ...runtime.copying import cleared
@@ -20,14 +19,14 @@ _BAND_ROWS: Final = 1 << 17
 _MOST_BANDS: Final = 16
 
 
-class CpuAggregator(Aggregator[NDArray[Any]]):
+class CpuAggregator(Aggregator[np.ndarray]):
     def strength(
         self,
         A: HostCsr,
-        diagonal: NDArray[Any],
+        diagonal: np.ndarray,
         threshold: float,
-        by_column: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
-    ) -> Strength[NDArray[Any]]:
+        by_column: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> Strength[np.ndarray]:
         """If `A` is only the first rows, `by_column` extends a vector of theirs to all rows."""
         n, tasks = A.shape[0], task_count(len(A.data))
         roots, grades, lumped = np.empty(n), np.empty(len(A.data), np.int8), np.empty_like(diagonal)
@@ -35,7 +34,7 @@ class CpuAggregator(Aggregator[NDArray[Any]]):
         kernels.grade(tasks, A[:3], diagonal, by_column(roots), threshold, grades, lumped)
         return Strength(grades, lumped)
 
-    def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def aggregate(self, A: HostCsr, grades: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         n, tasks = A.shape[0], task_count(len(A.data))
         owners, states = cleared(n, A.indices.dtype), cleared(n, np.int8)
         for bands in sorted({1, min(1 + n // _BAND_ROWS, _MOST_BANDS)}, reverse=True):
@@ -52,7 +51,7 @@ class CpuAggregator(Aggregator[NDArray[Any]]):
         return owners, roots
 
     def jacobi(
-        self, A: HostCsr, grades: NDArray[Any], diagonal: NDArray[Any], weight: float
+        self, A: HostCsr, grades: np.ndarray, diagonal: np.ndarray, weight: float
     ) -> HostCsr:
         tasks, indptr = task_count(len(A.data)), np.empty_like(A.indptr)
         kernels.count_strong(tasks, A.indptr, grades, indptr)

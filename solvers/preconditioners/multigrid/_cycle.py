@@ -22,7 +22,7 @@ class Cycle:
         hierarchy: Hierarchy,
         scalings: tuple[Vectors, Vectors],
         degree: int,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         k: int,
     ) -> None:
         self._backend, (self._left, self._right) = hierarchy.backend, scalings
@@ -54,7 +54,7 @@ class _TwoGrid:
         below: Action | None,
         degree: int,
         k: int,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
     ) -> None:
         self._backend = backend = hierarchy.backend
         self._level, self._below = level, below

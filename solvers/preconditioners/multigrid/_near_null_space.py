@@ -3,7 +3,6 @@
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import as_array, cast
 from sparsekit.kernels.arrays import Array
@@ -38,7 +37,7 @@ def relaxed_vector(scaled: Packed, scales: Array, radius: float) -> Array:
     return (vector * scales)[None]
 
 
-def given_vectors(near_null_space: Any, A: System, dtype: np.dtype[Any]) -> NDArray[Any]:
+def given_vectors(near_null_space: Any, A: System, dtype: np.dtype) -> np.ndarray:
     """The caller's vectors, checked, as the rows of a new array, and of a size to be squared."""
     given = _arguments.right_hand_sides("near_null_space", near_null_space, len(A.rows))
     if not A.anywhere(given.any()) or not np.can_cast(given.dtype, dtype, "same_kind"):
@@ -49,7 +48,7 @@ def given_vectors(near_null_space: Any, A: System, dtype: np.dtype[Any]) -> NDAr
     return vectors
 
 
-def rigid_body_modes(coordinates: Any, A: System) -> NDArray[Any]:
+def rigid_body_modes(coordinates: Any, A: System) -> np.ndarray:
     """A translation along each axis and a rotation in each plane, as rows."""
     points, n = as_array("coordinates", coordinates), len(A.rows)
     if points.shape not in ((n / 2, 2), (n / 3, 3)) or points.dtype.kind == "c":

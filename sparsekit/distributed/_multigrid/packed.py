@@ -1,9 +1,8 @@
 """A matrix of any shape whose rows, and the elements of whose operands, are spread over ranks."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels.arrays import Array, Vectors
 from sparsekit.kernels.interface import Backend, Packed, Scalars
@@ -18,7 +17,7 @@ class DistributedPacked(Packed):
     """The blocks of a `Split`, on this rank's `backend`. Its `shape` is that of the first."""
 
     def __init__(
-        self, ranks: Ranks, backend: Backend, dtype: np.dtype[Any], plan: HaloPlan, parts: Split
+        self, ranks: Ranks, backend: Backend, dtype: np.dtype, plan: HaloPlan, parts: Split
     ) -> None:
         self._backend, self._plan, self._rest = backend, plan, parts[1:]
         self._block = backend.pack(parts.block, dtype, "auto")
@@ -32,7 +31,7 @@ class DistributedPacked(Packed):
     def nbytes(self) -> int:
         return self._nbytes
 
-    def on(self, backend: Backend, dtype: np.dtype[Any]) -> "DistributedPacked":
+    def on(self, backend: Backend, dtype: np.dtype) -> "DistributedPacked":
         """The same on another of this rank's devices, which takes no message."""
         if backend is self._backend:
             return self
@@ -52,7 +51,7 @@ class DistributedPacked(Packed):
         part = self._product.apply(x, out, against)
         return None if part is None else self._communicator.all_reduce([part])[0]
 
-    def with_values(self, values: NDArray[Any]) -> NoReturn:
+    def with_values(self, values: np.ndarray) -> NoReturn:
         self.unpack()
 
     def unpack(self) -> NoReturn:

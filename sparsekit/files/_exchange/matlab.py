@@ -116,7 +116,7 @@ class Matlab5File(LoadedFile):
             yield name, _validated(array, dtype)
 
 
-def _validated(array: Any, dtype: np.dtype[Any]) -> Any:
+def _validated(array: Any, dtype: np.dtype) -> Any:
     if isinstance(array, np.ndarray):
         return array.astype(dtype, copy=False)
     values = array.data.astype(dtype, copy=False)

@@ -22,7 +22,7 @@ from .._record import MOST_ITEMS, Record
 _SPARSE_MEMBERS = {"format", "shape", "_is_array", "fill_value", "compressed_axes", "data"}
 _SPARSE_MEMBERS |= {"indices", "indptr", "row", "col", "coords", "offsets"}
 _SIGNS_OF_SPARSE = ("format shape", "indptr", "row col data", "coords data shape")
-_Header = tuple[tuple[int, ...], np.dtype[Any]]
+_Header = tuple[tuple[int, ...], np.dtype]
 _END_RECORD = struct.Struct("<4s6xH10x")
 _PICKLED = (
     "the array holds pickled objects, which could run code and are never loaded; save a sparse "
@@ -145,7 +145,7 @@ class NpzFile(Container):
         return None if dtype.hasobject or math.prod(shape) > MOST_ITEMS else self._array(name)
 
 
-def _dense_info(layout: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> MatrixInfo:
+def _dense_info(layout: str, shape: tuple[int, ...], dtype: np.dtype) -> MatrixInfo:
     if dtype.hasobject:
         raise ValueError(_PICKLED)
     shape = as_shape(shape, (1, 2))

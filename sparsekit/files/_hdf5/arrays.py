@@ -21,7 +21,7 @@ def is_external(dataset: Any) -> bool:
     return bool(dataset.is_virtual or dataset.external)
 
 
-def logical_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+def logical_dtype(stored: np.dtype) -> np.dtype:
     """The NumPy type of a dataset's numbers; a pair of real and imaginary parts is complex."""
     if stored.names in _COMPLEX_FIELDS:
         return np.result_type(value_dtype(stored[0]), np.complex64)
@@ -53,7 +53,7 @@ def _read(dataset: Any, chunks: ChunkReader | None, out: Array, corner: tuple[in
         np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
 
 
-def _as_stored(out: Array, stored: np.dtype[Any]) -> Array:
+def _as_stored(out: Array, stored: np.dtype) -> Array:
     """A view of `out` whose type HDF5 can convert `stored` to."""
     if stored.names:
         return out.view([(name, out.real.dtype) for name in stored.names])
@@ -78,7 +78,7 @@ def check_filters(dataset: Any) -> None:
 class StoredArray:
     """A sequence of values or indices, of which any range can be read."""
 
-    def __init__(self, dataset: Any, dtype: np.dtype[Any] | None = None) -> None:
+    def __init__(self, dataset: Any, dtype: np.dtype | None = None) -> None:
         if dataset.shape is None or len(dataset.shape) != 1:
             raise ValueError(f"{dataset.name!r} has shape {dataset.shape}; expected one dimension")
         self.dataset, self._chunk = dataset, int((dataset.chunks or (0,))[0])

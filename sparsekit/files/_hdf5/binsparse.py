@@ -43,7 +43,7 @@ def describe(
     group: Any,
     format: str,
     shape: tuple[int, ...],
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     metadata: dict[str, Any],
     blocksize: tuple[int, ...] = (),
 ) -> None:

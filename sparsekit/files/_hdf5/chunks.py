@@ -50,7 +50,7 @@ def _is_checksummed(dataset: Any) -> bool:
     return [*filters(dataset)] == [_FLETCHER] and size >= _LEAST_BYTES // 4 and not size % 4
 
 
-def chunk_reader(dataset: Any, dtype: np.dtype[Any]) -> ChunkReader | None:
+def chunk_reader(dataset: Any, dtype: np.dtype) -> ChunkReader | None:
     """None if reading `dataset` as `dtype` is better left to HDF5."""
     if dataset.nbytes < _LEAST_BYTES or dataset.id.get_type() != h5py.h5t.py_create(dtype):
         return None

@@ -116,7 +116,7 @@ class Node:
         require_memory(size * (_BYTES_PER_LABEL + 5 * dataset.dtype.itemsize), repr(dataset.name))
         return dataset[()]
 
-    def array(self, key: str, dtype: np.dtype[Any] | None = None) -> StoredArray:
+    def array(self, key: str, dtype: np.dtype | None = None) -> StoredArray:
         return StoredArray(self.dataset(key), dtype)
 
 

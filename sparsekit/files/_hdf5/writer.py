@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._assemble import Array, index_dtype
+from sparsekit.kernels.indexing import index_dtype
+
+from .._assemble import Array
 from .._destination import Destination
 from . import anndata, binsparse
 from .chunks import CHUNK_BYTES, ChunkWriter
@@ -55,7 +57,7 @@ class LineSink:
     Indices and pointers share one type, as SciPy's and scikit-learn's compiled code requires.
     """
 
-    def __init__(self, draft: Draft, dtype: np.dtype[Any], largest: int, chunk_bytes: int) -> None:
+    def __init__(self, draft: Draft, dtype: np.dtype, largest: int, chunk_bytes: int) -> None:
         self._draft, self._chunk_bytes, self._index = draft, chunk_bytes, index_dtype(largest)
         self.lines = self.entries = 0
         self.interrupted = False
@@ -86,7 +88,7 @@ class LineSink:
             array.flush()
             self._group[key] = array.dataset
 
-    def _new(self, dtype: np.dtype[Any]) -> ChunkWriter:
+    def _new(self, dtype: np.dtype) -> ChunkWriter:
         options = {"chunks": (self._chunk_bytes // dtype.itemsize,), **_filters(self._draft)}
         dataset = self._group.create_dataset(None, (0,), dtype, maxshape=(None,), **options)
         return ChunkWriter(dataset, self._draft.poll)

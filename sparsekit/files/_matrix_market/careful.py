@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 
-from .._assemble import Array, index_dtype
+from sparsekit.kernels.indexing import index_dtype
+
+from .._assemble import Array
 from .._text import excerpt, is_skipped, parse_real
 from .header import Header
 
@@ -73,7 +74,7 @@ def _parse_number(word: str, *, exact: bool) -> float:
     return value
 
 
-def pack_values(values: list[complex], declared: np.dtype[Any]) -> Array:
+def pack_values(values: list[complex], declared: np.dtype) -> Array:
     """An integer field widens to hold what it really contains."""
     if declared.kind not in "iu":
         return np.array(values, declared)

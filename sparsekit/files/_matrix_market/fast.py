@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
-from sparsekit.kernels.runtime.jit import compiled, inlined, intrinsic
+from sparsekit.kernels.indexing import index_dtype
+from sparsekit.kernels.runtime.emit import Emitter, Kind, Typed, operation
+from sparsekit.kernels.runtime.jit import Buffer, Pointer, compiled, inlined
 from sparsekit.kernels.runtime.simd import raw
 
-from .._assemble import Array, index_dtype
+from .._assemble import Array
 from .header import Header
 
 _REAL, _SIGNED, _UNSIGNED = range(3)
@@ -52,30 +53,30 @@ def parse_block(block: bytes, header: Header) -> tuple[list[Array], int] | None:
 
 
 @inlined
-def _digit(text: Any, at: int) -> Any:
+def _digit(text: Pointer, at: int) -> Any:
     """Ten or more if there is no digit."""
     return np.uint64(text[at]) - np.uint64(_ZERO)
 
 
 @inlined
-def _skip_blanks(text: Any, at: int) -> int:
+def _skip_blanks(text: Pointer, at: int) -> int:
     while text[at] == _SPACE or text[at] == _TAB:
         at += 1
     return at
 
 
 @inlined
-def _ends_line(text: Any, at: int) -> Any:
+def _ends_line(text: Pointer, at: int) -> Any:
     return text[at] == _NEWLINE or text[at] == _RETURN
 
 
 @inlined
-def _ends_entry(text: Any, at: int) -> Any:
+def _ends_entry(text: Pointer, at: int) -> Any:
     return _ends_line(text, at) or text[at] == _PERCENT
 
 
 @inlined
-def _next_word(text: Any, at: int) -> int:
+def _next_word(text: Pointer, at: int) -> int:
     """Step over what follows a number, unless that is stuck to it."""
     if at == _FAILED:
         return at
@@ -84,13 +85,13 @@ def _next_word(text: Any, at: int) -> int:
 
 
 @inlined
-def _sign(text: Any, at: int) -> tuple[int, bool]:
+def _sign(text: Pointer, at: int) -> tuple[int, bool]:
     negative = text[at] == _MINUS
     return at + (negative | (text[at] == _PLUS)), negative
 
 
 @inlined
-def _more_digits(text: Any, at: int, digits: Any) -> tuple[int, Any, int]:
+def _more_digits(text: Pointer, at: int, digits: np.uint64) -> tuple[int, Any, int]:
     """The next position, `digits` with as many more as fit, and how many did not."""
     while digits < _ROOM_FOR_A_DIGIT and _digit(text, at) < _TEN:
         digits, at = _TEN * digits + _digit(text, at), at + 1
@@ -101,7 +102,7 @@ def _more_digits(text: Any, at: int, digits: Any) -> tuple[int, Any, int]:
 
 
 @inlined
-def _whole_number(text: Any, at: int) -> tuple[int, bool, Any]:
+def _whole_number(text: Pointer, at: int) -> tuple[int, bool, Any]:
     """The next position, whether the number is negative, and its size."""
     at, negative = _sign(text, at)
     end, size, left_out = _more_digits(text, at, np.uint64(0))
@@ -109,7 +110,7 @@ def _whole_number(text: Any, at: int) -> tuple[int, bool, Any]:
 
 
 @inlined
-def _integer(text: Any, at: int, kind: int) -> tuple[int, Any]:
+def _integer(text: Pointer, at: int, kind: int) -> tuple[int, Any]:
     """The next position, and the bits of an int64 or a uint64."""
     at, negative, size = _whole_number(text, at)
     fits = size < _SIGN_BIT if kind == _SIGNED else not negative
@@ -117,7 +118,7 @@ def _integer(text: Any, at: int, kind: int) -> tuple[int, Any]:
 
 
 @inlined
-def _real(text: Any, at: int, powers: Any) -> tuple[int, Any]:
+def _real(text: Pointer, at: int, powers: Pointer) -> tuple[int, Any]:
     """The next position, and the bits of a float64."""
     start, negative = _sign(text, at)
     at, digits, left_out = _more_digits(text, start, np.uint64(0))
@@ -143,7 +144,7 @@ def _real(text: Any, at: int, powers: Any) -> tuple[int, Any]:
 
 @compiled
 def _parse(
-    block: Any, extents: Any, kind: int, table: Any, indices: Any, words: Any
+    block: Buffer, extents: Buffer, kind: int, table: Buffer, indices: Buffer, words: Buffer
 ) -> tuple[int, int]:
     """Fill `indices` (axes, most) and `words` (most, parts); count the entries and the lines."""
     text, powers = raw(block), raw(table)
@@ -184,28 +185,21 @@ def _powers_of_ten() -> Array:
     return np.array(table, np.uint64)
 
 
-@intrinsic
-def _leading_zeros(typing: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ctlz(arguments[0], ir.IntType(1)(0))
-
-    return word(word), generate
+@operation(lambda word: word)
+def _leading_zeros(e: Emitter, kind: Kind, word: Typed) -> Any:
+    return e.builder.ctlz(word[1], ir.IntType(1)(0))
 
 
-@intrinsic
-def _high_product(typing: Any, a: Any, b: Any) -> Any:
-    """The upper 64 bits of `a * b`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        wide = ir.IntType(128)
-        product = builder.mul(*(builder.zext(value, wide) for value in values))
-        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
-
-    return types.uint64(types.uint64, types.uint64), emit
+@operation(lambda a, b: a)
+def _high_product(e: Emitter, kind: Kind, a: Typed, b: Typed) -> Any:
+    """The upper half of the product of two unsigned 64-bit words."""
+    wide = ir.IntType(128)
+    product = e.builder.mul(e.builder.zext(a[1], wide), e.builder.zext(b[1], wide))
+    return e.builder.trunc(e.builder.lshr(product, wide(64)), ir.IntType(64))
 
 
 @inlined
-def _nearest_double(digits: Any, exponent: int, powers: Any) -> Any:
+def _nearest_double(digits: np.uint64, exponent: int, powers: Pointer) -> Any:
     """The bits of the double nearest to `digits * 10**exponent`, or `_UNDECIDED`.
 
     The method is Eisel and Lemire's: multiply by the leading 128 bits of the power, and round. The

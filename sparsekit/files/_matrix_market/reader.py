@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit.kernels.indexing import index_dtype
 from sparsekit.kernels.runtime.pool import get_num_threads
 
 from ..._core.memory import require_memory
-from .._assemble import Array, coordinates, index_dtype, mirrored
+from .._assemble import Array, coordinates, mirrored
 from .._container import Container, MatrixInfo
 from .._text import open_text
 from .._threads import map_ahead

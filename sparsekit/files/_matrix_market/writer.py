@@ -33,7 +33,7 @@ def write_array(file: BinaryIO, array: Array) -> None:
         file.write(_body(array.astype(written).reshape(rows, columns)))
 
 
-def _field(dtype: np.dtype[Any]) -> tuple[str, type[np.generic]]:
+def _field(dtype: np.dtype) -> tuple[str, type[np.generic]]:
     """Readers parse to double precision, so the shortest float32 digits would change a value."""
     if dtype == np.uint64:
         return "unsigned-integer", np.uint64

@@ -40,7 +40,7 @@ def as_positions(key: Any, labels: Labels, axis: str) -> Positions:
     return compact(np.where(positions < 0, positions + extent, positions))
 
 
-def as_factors(given: Any, extent: int, axis: str, dtype: np.dtype[Any]) -> Array:
+def as_factors(given: Any, extent: int, axis: str, dtype: np.dtype) -> Array:
     """A copy with one for each row or column, in the type of their products with `dtype`."""
     factors = as_array(f"{axis}s", given)
     if factors.shape not in ((), (extent,)):
@@ -49,7 +49,7 @@ def as_factors(given: Any, extent: int, axis: str, dtype: np.dtype[Any]) -> Arra
     return np.array(np.broadcast_to(factors, extent), dtype)
 
 
-def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def floating(dtype: np.dtype) -> np.dtype:
     """The type in which steps are computed."""
     if (result := np.promote_types(dtype, np.float32)).char not in "fdFD":
         raise TypeError(f"the values would be {result}; call astype('float64') first")

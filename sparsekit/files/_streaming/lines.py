@@ -14,11 +14,12 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit.kernels.host import streaming as kernels
+from sparsekit.kernels.indexing import index_dtype
 from sparsekit.kernels.runtime.pool import get_num_threads
 
 from ..._core.memory import require_memory
 from ..._formats import CSRMatrix
-from .._assemble import Array, Positions, as_indices, check_entry_count, index_dtype
+from .._assemble import Array, Positions, as_indices, check_entry_count
 from .._container import Container
 from .._errors import reading
 
@@ -171,7 +172,7 @@ class Lines:
 class _Computed(NamedTuple):
     """An array of a CSR matrix that the file does not hold as such."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     compute: Callable[[int, int], Array]
 
     def read(self, start: int, stop: int, buffer: Array | None = None) -> Array:

@@ -11,10 +11,11 @@ import numpy as np
 import scipy.sparse
 
 from sparsekit.kernels.host import streaming as kernels
+from sparsekit.kernels.indexing import index_dtype
 
 from ..._core.memory import require_memory
 from ..._core.progress import progress_bar
-from .._assemble import Array, index_dtype
+from .._assemble import Array
 from .._threads import map_ahead
 from .lines import Block, as_bits, cuts_within
 from .passes import accumulate, pieces
@@ -136,7 +137,7 @@ def _by_buckets(view: View, folder: Path | None) -> Generator[tuple[int, Any], N
 
 
 def _distribute(
-    view: View, file: IO[bytes], record: np.dtype[Any], cuts: list[int], starts: Array
+    view: View, file: IO[bytes], record: np.dtype, cuts: list[int], starts: Array
 ) -> None:
     """Write the entries of rows `cuts[k]` to `cuts[k + 1]` as records from `starts[k]` on."""
     count, ends = len(cuts) - 1, starts[:-1].copy()

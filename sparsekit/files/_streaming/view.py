@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsekit.kernels.host import streaming as kernels
+from sparsekit.kernels.indexing import index_dtype
 
-from .._assemble import Array, Positions, index_dtype
+from .._assemble import Array, Positions
 from .lines import Block, Lines, as_bits
 
 
@@ -28,7 +29,7 @@ class Axis(NamedTuple):
 class Step(NamedTuple):
     """A `function` of each value, or `factors` for the items of an `Axis`, giving `dtype`."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     function: np.ufunc | None = None
     factors: Array | None = None
     by_line: bool = False
@@ -142,7 +143,7 @@ class View:
     """`progress` is as for `sparsekit.open`."""
 
     shape: tuple[int, int]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     tiles: tuple[Tile, ...]
     progress: bool | None
 
