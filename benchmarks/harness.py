@@ -4,8 +4,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -77,16 +75,6 @@ def close_to(expected: Any, tolerance: float) -> Callable[[Any], None]:
             raise AssertionError(f"a result is off by {error:.1e}, more than {tolerance:.0e}")
 
     return check
-
-
-@cache
-def memory_bandwidth() -> float:
-    """Bytes a second, read plus written, of a 512 MiB copy split over all the threads."""
-    threads = sk.get_num_threads()
-    source, target = (np.array_split(np.ones(1 << 26), threads) for _ in range(2))
-    with ThreadPoolExecutor(threads) as pool:
-        copy = {"copy": lambda: list(pool.map(np.copyto, target, source))}
-        return (1 << 30) / race(copy)["copy"]
 
 
 class Table:
