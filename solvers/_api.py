@@ -367,7 +367,8 @@ def solve(
     Parameters
     ----------
     A : sparse matrix, Operator, array or linear operator
-        Square. A linear operator is anything with ``shape`` and ``matvec``.
+        Square. A linear operator is anything with ``shape`` and ``matvec``, which gets vectors of
+        shape (n,) and may overwrite them. Its ``matmat`` and ``diagonal()`` are used if it has any.
     b : array_like or tensor
         Of shape (n,), or (n, k) for k right-hand sides, each with its own verdict. For a tensor,
         ``x`` is differentiable with respect to `b` and to the values of `A`, by one more solve.
@@ -377,8 +378,9 @@ def solve(
     preconditioner : str, None or linear operator
         An approximation to the inverse of `A`, or the name of one: ``"jacobi"``,
         ``"block_jacobi"``, ``"chebyshev"``, ``"ic"``, ``"ilu0"``, ``"ilu"``, ``"amg"`` or
-        ``"saddle_point"``.
-        ``"auto"`` goes from cheap ones to strong ones in the same way.
+        ``"saddle_point"``. ``"auto"`` chooses in the same way, but stays with Jacobi if MINRES or
+        Chebyshev is named. ``"equilibration"`` in a result is Jacobi's stand-in for a diagonal
+        with zeros.
     rtol : float, optional
         By default 1e-8 in double precision and 1e-5 in single, and then a solve that rounding keeps
         from getting there ends quietly with the status ``precision_limit``. A given one is strict.
@@ -390,7 +392,8 @@ def solve(
         The steps in one cycle of GMRES.
     max_memory : float, optional
         The most that factors may take, in MB. By default a quarter of the machine's memory, or
-        half of what this process can still take if that is less.
+        half of what this process can still take under its container's limit and ``ulimit``, if
+        that is less.
     x0 : array_like, optional
         The first guess, shaped like `b`. It is not changed. With the default tolerances, the solve
         also lowers the guess's own residual a thousandfold, unless rounding explains that.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Final, Self
+from typing import Any, Final, NoReturn, Self
 
 import numpy as np
 
@@ -133,6 +133,12 @@ class Solution(Verdict):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(as_array("x", self.x), dtype, copy=copy)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        # Unpacking comes here too, as in SciPy's `x, info = cg(A, b)`.
+        raise TypeError(
+            f"a {type(self).__name__} cannot be indexed or unpacked; use its .x and .status"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,9 +67,9 @@ def _cause(column: Column, work: Refinement, attempts: Sequence[Attempt]) -> str
         return (
             "The system is inconsistent. A has a row of zeros, or columns that sum to zero to "
             "within rounding, and b does not, which leaves a relative residual of at least "
-            f"{column.least / column.b_norm:.1e}. Correct that row, fix an unknown, or "
-            "subtract its mean from b in each connected part of A. For the x with the least "
-            "residual, use sparsekit.lstsq."
+            f"{column.least / column.b_norm:.1e}. A boundary condition may be missing. Correct "
+            "that row, fix an unknown, or subtract its mean from b in each connected part of A. "
+            "For the x with the least residual, use sparsekit.lstsq."
         )
     dtype = dtype_of(work.x)
     if any(BY_NAME[attempt.method].factors and attempt.iterations for attempt in attempts):

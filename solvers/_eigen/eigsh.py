@@ -49,11 +49,13 @@ def eigsh(
     A : sparse matrix, Operator, streamed matrix, array or linear operator
         Symmetric or Hermitian.
     k : int
-        How many. A repeated eigenvalue counts as often as it occurs.
+        How many, up to the size of `A`. A repeated eigenvalue counts as often as it occurs.
     M : matrix or linear operator, optional
-        Hermitian and positive definite. A matrix may also have rows of zeros, as lumped masses do.
+        Hermitian and positive definite. A matrix may also have rows of zeros, as lumped masses and
+        Lagrange multipliers give; then ask for the lowest values, or those near a `sigma`.
     sigma : float, optional
-        Makes `which` refer to ``1 / (λ − sigma)``, so by default to the values nearest to it.
+        Makes `which` refer to ``1 / (λ − sigma)``, so by default to the values nearest to it. It
+        may be an eigenvalue, as 0 is for a free structure.
     which : {"LM", "SM", "LA", "SA", "BE"}
         Largest or smallest in magnitude, largest or smallest with their signs, or from both ends.
     rtol : float, optional
@@ -93,6 +95,8 @@ def eigsh(
         raise ValueError(f"which is {which!r}; expected one of {', '.join(map(repr, WHICH))}")
     if sigma is not None and not (isinstance(sigma, numbers.Real) and math.isfinite(sigma)):
         raise ValueError(f"sigma is {sigma!r}; expected a finite real number, or None")
+    if np.ndim(k) == 2:
+        raise TypeError("k is a matrix; expected how many values to find. Pass a mass matrix as M=")
     system = _hermitian("A", A, backend)
     mass = None if M is None else _hermitian("M", M, backend)
     if mass and mass.n != system.n:
@@ -148,7 +152,8 @@ def _hermitian(name: str, matrix: Any, backend: BlockBackend) -> System:
     system = _arguments.as_system(name, matrix, backend)
     if system.n and not system.is_hermitian():
         raise ValueError(
-            f"{name} is not symmetric or Hermitian, or returns NaN. If it is meant to be, pass "
-            f"({name} + {name}.conj().T) / 2; if not, use scipy.sparse.linalg.eigs"
+            f"{name} is not symmetric or Hermitian, or returns NaN. If boundary conditions have "
+            "overwritten rows, remove those rows and their columns. If the cause is rounding, pass "
+            f"({name} + {name}.conj().T) / 2. Otherwise use scipy.sparse.linalg.eigs"
         )
     return system

@@ -59,7 +59,8 @@ class EigenResult(Spectrum):
     values : ndarray
         In rising order.
     vectors : ndarray
-        A column for each value. They are orthonormal, in the inner product of `M` if there is one.
+        A column for each value. They are orthonormal, in the inner product of `M` if there is one,
+        and the largest element of each is positive.
     residuals : ndarray
         ``‖A v − λ M v‖ / ‖λ M v‖``, recomputed in double precision from the caller's matrices.
         Where λ is zero to within rounding, the size of `A` takes its place.

@@ -65,7 +65,8 @@ def svds(
         How many, up to the shorter side.
     center : bool
         Whether to subtract the mean of each column, which leaves `A` sparse. The rows of `Vh` are
-        then the principal axes, ``U * s`` the scores, and ``s**2 / (m - 1)`` the variances.
+        then the principal axes, ``U * s`` the scores, and ``s**2 / (m - 1)`` the variances. New
+        rows `X` have the scores ``X @ Vh.T - result.mean @ Vh.T``.
     rtol : float, optional
         The bound on each of the result's ``residuals``, as far as rounding allows. By default 1e-8,
         or 1e-5 for single precision.

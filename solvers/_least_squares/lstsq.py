@@ -109,6 +109,7 @@ def lstsq(
     rtol : float
         The bound on the result's ``optimality``, or else on its ``residual``, as far as rounding
         allows, which is the default. Singular values below about `rtol` may be taken for zero.
+        For a well-conditioned `A`, 1e-8 saves many steps.
     maxiter : int, optional
         The most steps for each column. By default ten times the shorter side, and at least 10,000.
     device : str, optional

@@ -50,10 +50,12 @@ class System(ABC):
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         if len(shape) != 2 or shape[0] != shape[1]:
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}; expected 2-D and square. For least squares, "
-                "use sparsekit.lstsq"
+            hint = (
+                "For a diagonal, use scipy.sparse.diags_array"
+                if len(shape) == 1
+                else "For least squares, use sparsekit.lstsq"
             )
+            raise ValueError(f"{name} has shape {tuple(shape)}; expected 2-D and square. {hint}")
         self.name, self.n, self.dtype = name, int(shape[0]), np.dtype(dtype)
         self.rows = range(self.n)
         """The rows that this process holds, of the matrix and of every vector."""

@@ -64,6 +64,11 @@ def test_a_result_is_an_array():
     assert np.asarray(result) is result.x
     assert not np.shares_memory(np.array(result), result.x)
     assert_allclose(np.asarray(sk.solve(S, torch.ones(64).double()), "f"), result.x, rtol=1e-6)
+    field = np.zeros(65)
+    field[np.arange(1, 65)] = result
+    assert_allclose(S @ field[1:], S @ result)
+    with pytest.raises(TypeError, match=r"use its \.x"):
+        _x, _info = result
 
 
 @pytest.mark.parametrize("A", [REAL, COMPLEX], ids=["real", "complex"])

@@ -277,7 +277,8 @@ def test_failure_raises_with_the_true_residuals(capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"A": sp.triu(laplacian(150))}, "not symmetric"),
+        ({"A": sp.triu(laplacian(150))}, "not symmetric.*remove those rows"),
+        ({"M": np.ones(150)}, "diags_array"),
         ({"A": sp.eye_array(3, 4)}, "svds"),
         ({"A": np.nan * laplacian(9)}, "finite"),
         ({"A": sp.csr_array((0, 0))}, "at most the 0 rows"),
@@ -295,6 +296,11 @@ def test_failure_raises_with_the_true_residuals(capsys):
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         sk.eigsh(**{"A": laplacian(150), **options})
+
+
+def test_a_mass_matrix_in_the_place_of_k_is_pointed_out():
+    with pytest.raises(TypeError, match="as M="):
+        sk.eigsh(laplacian(9), mass(9), sigma=0)
 
 
 def test_trainium_says_that_it_does_not_run():
