@@ -27,7 +27,8 @@ def describe_machine() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "scipy", "numba", "torch"))
-    return f"{names[0] if names else platform.machine()}, {threads} threads; {packages}"
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{names[0] if names else platform.machine()}, {threads} threads{gpu}; {packages}"
 
 
 def race(

@@ -13,6 +13,7 @@ from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
 from .dense import as_array, check_dense, is_compiling, like, refuse_gradients
 from .extras import is_tensor, require
+from .resident import check_on_all_threads
 from .validation import check_lengths, check_structure
 
 Kernel: TypeAlias = Callable[[Any, np.ndarray, np.ndarray | None, Any, Any], np.ndarray]
@@ -94,10 +95,12 @@ def host_product(
     is_plain = out is None and alpha == 1 and A.format == "csr"
     if is_plain and (product := host.matvec(A, dense)) is not None:
         return product
-    if dense.dtype in KERNEL_DTYPES and out is None:
-        check_lengths(A)
-    else:  # SciPy's kernels check nothing, and ours would stop with `out` half written.
+    if dense.dtype not in KERNEL_DTYPES:  # SciPy's kernels check nothing.
         check_structure(A)
+    elif out is None:
+        check_lengths(A)
+    else:  # Ours would stop with `out` half written.
+        check_on_all_threads(A)
     if out is not None and np.may_share_memory(out, A.data):
         A = A.copy()
     try:
