@@ -50,11 +50,14 @@ class Sample(NamedTuple):
         runs, places = np.unique(matrix.indices // _RUN, return_inverse=True)
         arrays = matrix.data, _RUN * places + matrix.indices % _RUN, matrix.indptr
         matrix = scipy.sparse.csr_array(arrays, (m, _RUN * len(runs)))
-        for size in 6, 5, 4, 3, 2:
-            may_fit = n % size == 0 and n >= 8 * size and matrix.nnz > size * m
-            if may_fit and matrix.nnz >= 0.6 * matrix.tobsr((size, size)).nnz:
-                return size
-        return 1
+        fills = {
+            size: matrix.nnz / matrix.tobsr((size, size)).nnz
+            for size in (6, 5, 4, 3, 2)
+            if n % size == 0 and n >= 8 * size and matrix.nnz > size * m
+        }
+        # Blocks that straddle nodes can be well filled too, so none may cut one that is full.
+        full = next((size for size in fills if fills[size] > 0.99), 1)
+        return next((size for size in fills if fills[size] >= 0.6 and size % full == 0), 1)
 
 
 class Profile(NamedTuple):

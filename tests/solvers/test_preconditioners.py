@@ -135,10 +135,11 @@ def test_nodes_are_read_off_the_pattern():
     plane.eliminate_zeros()
     solid = sp.kron(laplacian(10, 12), np.ones((3, 3)), format="csr")
     nine_point = sp.kron(laplacian(30), laplacian(30), format="csr")
-    matrices = plane, solid, nine_point, laplacian(600), laplacian(12, 12, 12)
+    with_zeros = linear_elasticity((18, 18), format="csr")[0]  # Blocks of 3 are two thirds full.
+    matrices = plane, with_zeros, solid, nine_point, laplacian(600), laplacian(12, 12, 12)
     cpu = sk.kernels.get_backend("cpu")
-    nodes = [Sample.of(cpu, cpu.algebra.put(A)).unknowns_per_node() for A in matrices]
-    assert nodes == [2, 3, 1, 1, 1]
+    sizes = [Sample.of(cpu, cpu.algebra.put(A)).unknowns_per_node() for A in matrices]
+    assert sizes == [2, 2, 3, 1, 1, 1]
 
 
 @pytest.mark.parametrize(("kind", "make"), [(IncompleteCholesky, definite), (ILU0, general)])
