@@ -29,14 +29,13 @@ class Split(NamedTuple):
     halo: NDArray[Any]
 
 
-def split(A: HostCsr, own: range) -> Split:
-    """Split some rows, whose `own` columns are this rank's."""
-    block, rest = host.halo.cut(A, own)
-    boundary = np.flatnonzero(rest.indptr[1:] != rest.indptr[:-1])
-    halo, places = host.halo.unique(rest.indices)
-    pointers = np.append(rest.indptr[boundary], rest.indptr[-1])
-    off_diagonal = csr_array((rest.data, places, pointers), (len(boundary), len(halo)))
-    return Split(csr_array(block[:3], block.shape), off_diagonal, boundary, halo)
+def split(A: HostCsr, own: range, entries: Any, halo: NDArray[Any], places: Any) -> Split:
+    """Split some rows. The `entries` outside their `own` columns have those of `halo[places]`."""
+    block, gone = host.halo.cut(A, entries, own)
+    boundary = np.flatnonzero(gone[1:] != gone[:-1])
+    rest = A.data[entries], places, np.append(gone[boundary], gone[-1])
+    shape = len(boundary), len(halo)
+    return Split(csr_array(block[:3], block.shape), csr_array(rest, shape), boundary, halo)
 
 
 class HaloPlan(NamedTuple):

@@ -40,7 +40,10 @@ class DistributedSystem(System):
         super().__init__("A", (cuts[-1], cuts[-1]), matrix.dtype)
         self.ranks, self.rows = ranks, range(*cuts[ranks.rank : ranks.rank + 2])
         arrays = CsrArrays(matrix.data, matrix.indices, matrix.indptr, matrix.shape)
-        self.split = split(arrays, self.rows)
+        far = np.flatnonzero(
+            (matrix.indices < self.rows.start) | (matrix.indices >= self.rows.stop)
+        )
+        self.split = split(arrays, self.rows, far, *host.halo.unique(matrix.indices[far]))
         self.plan = plan_halo_exchange(ranks, self.split.halo, cuts)
         # The rows that reach the halo, whole and in their own order, on the columns they have.
         whole = matrix[self.split.boundary]

@@ -1,40 +1,49 @@
-"""A matrix is its `(data, indices, indptr)`, whose pointers are trusted."""
+"""A matrix is a valid `(data, indices, indptr)`, and `entries` are rising places in it."""
 
 from typing import Any
 
 import numpy as np
 
+from ...algebra import MUTUAL, WEAK
+from ...runtime.jit import compiled
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
 from ...runtime.simd import raw
 from ...runtime.team import Work, fork
 
 
-@parallel
-def count_outside(work: Work, indices: Any, indptr: Any, low: int, high: int, lengths: Any) -> None:
-    task, tasks = fork(work)
-    (columns, starts), m = raw((indices, indptr)), len(lengths)
-    for row in range(first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)):
-        entry, stop, length = np.int64(starts[row]), starts[row + 1], 0
-        while entry < stop:
-            length += (columns[entry] < low) | (columns[entry] >= high)
-            entry += 1
-        raw(lengths)[row] = length
+@compiled
+def cut(A: Any, entries: Any, shift: int, rest: Any, gone: Any) -> None:
+    """`A` without some `entries`, its columns lower by `shift`. `gone` is the `indptr` of those."""
+    (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(rest)
+    places, count, first = raw(entries), len(entries), 0
+    for i in range(count + 1):
+        last = places[i] if i < count else len(A[0])
+        for entry in range(first, last):
+            new_values[entry - i], new_columns[entry - i] = values[entry], columns[entry] - shift
+        first = last + 1
+    i = 0
+    for row in range(len(gone)):
+        while i < count and places[i] < starts[row]:
+            i += 1
+        new_starts[row], raw(gone)[row] = starts[row] - i, i
 
 
-@parallel
-def cut(work: Work, A: Any, low: int, high: int, inside: Any, outside: Any) -> None:
-    task, tasks = fork(work)
-    (values, columns, starts), m = raw(A), len(A[2]) - 1
-    (in_values, in_columns, _), (out_values, out_columns, out_starts) = raw(inside), raw(outside)
-    first, last = first_row(task, tasks, starts, m), first_row(task + 1, tasks, starts, m)
-    gone = np.int64(out_starts[first])
-    for entry in range(starts[first], starts[last]):
-        if low <= columns[entry] < high:
-            in_values[entry - gone], in_columns[entry - gone] = values[entry], columns[entry] - low
-        else:
-            out_values[gone], out_columns[gone] = values[entry], columns[entry]
-            gone += 1
+@compiled
+def weaken(indptr: Any, entries: Any, grades: Any) -> None:
+    """Make some `entries` weak, and all of a row that has most of its mutual ones among them."""
+    (starts, places, kinds), row, i = raw((indptr, entries, grades)), 0, 0
+    while i < len(entries):
+        while starts[row + 1] <= places[i]:
+            row += 1
+        votes = 0
+        while i < len(entries) and places[i] < starts[row + 1]:
+            votes -= kinds[places[i]] == MUTUAL
+            kinds[places[i]], i = WEAK, i + 1
+        for entry in range(starts[row], starts[row + 1]):
+            votes += kinds[entry] == MUTUAL
+        for entry in range(starts[row], starts[row + (votes < 0)]):
+            kinds[entry] = WEAK
 
 
 @parallel
@@ -50,14 +59,13 @@ def spread_rows(work: Work, A: Any, C: Any) -> None:
             entry, at = entry + 1, at + 1
 
 
-@parallel
-def label(work: Work, keys: Any, table: Any, found: Any, labels: Any, count: Any) -> None:
+@compiled
+def label(keys: Any, table: Any, found: Any, labels: Any) -> int:
     """Number the `keys` as they are first `found`. `table` is zeros, a power of two of them.
 
     A key's first slot is its low bits, so that neighbours share a cache line. Its stride is
     hashed, so that runs of keys which collide do not pile up.
     """
-    fork(work)
     slots, known, mask, total = raw(table), raw(found), len(table) - 1, 0
     for i in range(len(keys)):
         key = np.int64(raw(keys)[i])
@@ -69,4 +77,4 @@ def label(work: Work, keys: Any, table: Any, found: Any, labels: Any, count: Any
             total += 1
             slots[slot] = total
         raw(labels)[i] = slots[slot] - 1
-    raw(count)[0] = total
+    return total

@@ -1,5 +1,7 @@
 """What NumPy does in several passes, each with a temporary as long as the matrix."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...algebra import CsrArrays, HostCsr
@@ -9,17 +11,22 @@ from ...runtime.pool import task_count
 from . import kernels
 
 
-def cut(A: HostCsr, columns: range) -> tuple[HostCsr, HostCsr]:
-    """Copies of `A[:, columns]` and of the other entries, whose indices stay as they are."""
-    arrays, bounds = tuple(map(for_kernels, A[:3])), (columns.start, columns.stop)
-    tasks, dtype = task_count(len(A.data)), index_dtype(len(A.data), A.shape[0], len(columns))
-    gone = np.zeros(len(A.indptr), dtype)
-    kernels.count_outside(tasks, *arrays[1:], *bounds, gone[1:])
-    np.cumsum(gone, out=gone)
-    inside = _empty(A, np.subtract(A.indptr, gone, dtype=dtype), dtype)
-    outside = _empty(A, gone, A.indices.dtype)
-    kernels.cut(tasks, arrays, *bounds, inside[:3], outside[:3])
-    return inside._replace(shape=(A.shape[0], len(columns))), outside
+def cut(A: HostCsr, entries: np.ndarray, columns: range) -> tuple[HostCsr, np.ndarray]:
+    """A copy of `A[:, columns]`, and the `indptr` of the other `entries`, whose places rise."""
+    dtype, stored = index_dtype(len(A.data), A.shape[0], len(columns)), len(A.data) - len(entries)
+    indptr, gone = np.empty(len(A.indptr), dtype), np.empty(len(A.indptr), dtype)
+    rest = np.empty(stored, A.data.dtype), np.empty(stored, dtype), indptr
+    kernels.cut(tuple(map(for_kernels, A[:3])), entries, columns.start, rest, gone)
+    return CsrArrays(*rest, (A.shape[0], len(columns))), gone
+
+
+def within(A: HostCsr, entries: np.ndarray, grades: np.ndarray) -> np.ndarray:
+    """The grades with which a process aggregates on its own, if `entries` lead to others' rows.
+
+    Those are weak. So is all of a row with most of its neighbours elsewhere, which must wait.
+    """
+    kernels.weaken(A.indptr, entries, grades := grades.copy())
+    return grades
 
 
 def appended(A: HostCsr, rows: np.ndarray, B: HostCsr) -> HostCsr:
@@ -28,7 +35,8 @@ def appended(A: HostCsr, rows: np.ndarray, B: HostCsr) -> HostCsr:
     lengths, indptr = np.diff(B.indptr).astype(dtype), np.zeros(len(A.indptr), dtype)
     np.add.at(indptr, rows + 1, lengths)
     np.cumsum(indptr, out=indptr)
-    C = _empty(A, np.add(indptr, A.indptr, out=indptr), dtype)
+    indptr += A.indptr
+    C = CsrArrays(np.empty(indptr[-1], A.data.dtype), np.empty(indptr[-1], dtype), indptr, A.shape)
     kernels.spread_rows(task_count(len(A.data)), A[:3], C[:3])
     order, starts = np.argsort(rows, kind="stable"), np.empty(len(rows), dtype)
     starts[order] = A.indptr[rows[order] + 1] + lengths[order].cumsum() - lengths[order]
@@ -37,18 +45,14 @@ def appended(A: HostCsr, rows: np.ndarray, B: HostCsr) -> HostCsr:
     return C
 
 
-def unique(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse, for indices that repeat: only the distinct ones are sorted."""
-    dtype, count = index_dtype(len(keys)), np.zeros(1, np.int64)
+def unique(
+    keys: np.ndarray, rename: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(rename(keys))` with its inverse. Only the distinct keys are renamed and sorted."""
+    dtype = index_dtype(len(keys))
     table = np.zeros(1 << (3 * len(keys) // 2).bit_length(), dtype)
     found, labels = np.empty_like(keys), np.empty(len(keys), dtype)
-    kernels.label(1, for_kernels(keys), table, found, labels, count)
-    order = np.argsort(found[: count[0]])
-    places = np.empty(len(order), dtype)
+    found = rename(found[: kernels.label(for_kernels(keys), table, found, labels)])
+    order, places = np.argsort(found), np.empty(len(found), dtype)
     places[order] = np.arange(len(order))
     return found[order], places.take(labels)
-
-
-def _empty(like: HostCsr, indptr: np.ndarray, dtype: np.dtype) -> HostCsr:
-    data, indices = (np.empty(indptr[-1], kind) for kind in (like.data.dtype, dtype))
-    return CsrArrays(data, indices, indptr, like.shape)

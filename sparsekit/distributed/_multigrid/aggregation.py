@@ -10,8 +10,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsekit.kernels import host
 from sparsekit.kernels.algebra import JOINING_ROUNDS, MUTUAL, WEAK, HostCsr, Strength
-from sparsekit.kernels.host import CpuAggregator
 from sparsekit.kernels.indexing import expand_ranges
 
 from .numbering import Halo, Halos, Numbering, padded
@@ -20,7 +20,7 @@ from .numbering import Halo, Halos, Numbering, padded
 _SHUFFLE: Final = np.uint64(0x9E3779B97F4A7C15)
 
 
-class DistributedAggregator(CpuAggregator):
+class DistributedAggregator(host.CpuAggregator):
     """Aggregates are numbered cyclically, like columns. The roots returned are this rank's."""
 
     def __init__(self, halos: Halos) -> None:
@@ -36,7 +36,7 @@ class DistributedAggregator(CpuAggregator):
         halo, n = self._halo_of(A), A.shape[0]
         with halo.localised(A) as local:
             square = padded(local, halo.width)
-            owners, roots = super().aggregate(square, _within(local, grades, halo))
+            owners, roots = super().aggregate(square, host.halo.within(A, halo.entries, grades))
             links = _Links(local, grades, halo, np.flatnonzero((owners := owners[:n]) < 0))
         if not self._ranks.total(len(links.rows)):
             return owners, roots
@@ -56,7 +56,8 @@ class _Links:
     """The entries of some rows that are neither weak nor on the diagonal, the smallest first."""
 
     def __init__(self, A: HostCsr, grades: NDArray[Any], halo: Halo, rows: NDArray[Any]) -> None:
-        rows, at = _entries_of(A, rows)
+        which, at = expand_ranges(A.indptr[rows], A.indptr[rows + 1])
+        rows = rows[which]
         kept = np.flatnonzero((grades[at] != WEAK) & (A.indices[at] != rows))
         kept = kept[np.argsort(np.abs(A.data[at[kept]]), kind="stable")]
         self.rows, self._columns, self._halo = rows[kept], A.indices[at[kept]], halo
@@ -88,20 +89,3 @@ class _Links:
         theirs, values = self._halo.extended(values)[self._columns[self._is_mutual]], values.copy()
         np.maximum.at(values, self.rows[self._is_mutual], theirs)
         return values
-
-
-def _within(A: HostCsr, grades: NDArray[Any], halo: Halo) -> NDArray[Any]:
-    """The grades for a rank on its own. A row with most of its neighbours elsewhere must wait."""
-    n, is_mutual = A.shape[0], grades[halo.entries] == MUTUAL
-    rows = np.searchsorted(A.indptr, halo.entries[is_mutual].astype(A.indptr.dtype), "right") - 1
-    rows, at = _entries_of(A, np.unique(rows))
-    votes = np.where(A.indices[at] < n, 1, -1) * (grades[at] == MUTUAL)
-    grades = grades.copy()
-    grades[halo.entries] = grades[at[np.bincount(rows, votes)[rows] < 0]] = WEAK
-    return grades
-
-
-def _entries_of(A: HostCsr, rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """For each entry of some rows, its row and its place."""
-    which, at = expand_ranges(A.indptr[rows], A.indptr[rows + 1])
-    return rows[which], at

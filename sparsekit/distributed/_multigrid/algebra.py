@@ -78,8 +78,8 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         return gather_entries(self.ranks, *entries, (rows.whole, columns.whole))
 
     def pack(self, A: HostCsr) -> Packed:
-        with (halo := self._halo(A)).localised(A) as local:
-            parts = split(local, range(A.shape[1]))
+        halo = self._halo(A)
+        parts = split(A, range(A.shape[1]), halo.entries, halo.numbers, halo.places)
         return DistributedPacked(self.ranks, get_backend("cpu"), A.data.dtype, halo.plan, parts)
 
     def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> HostCsr:

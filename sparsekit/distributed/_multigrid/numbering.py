@@ -47,13 +47,13 @@ class Numbering:
 class Halo:
     """The other ranks' columns that a matrix refers to, by global `numbers` in rising order.
 
-    `entries` are the places of the indices that do. Only `plan` and what needs it talk to others.
+    The `entries` that do are in the columns `numbers[places]`. Only `plan` and its users talk.
     """
 
     def __init__(self, columns: Numbering, A: HostCsr) -> None:
         self.columns, self.entries = columns, np.flatnonzero(A.indices >= columns.count)
-        foreign = columns.to_global(A.indices[self.entries])
-        self.numbers, self._places = host.halo.unique(foreign)
+        self._cyclic = A.indices[self.entries]
+        self.numbers, self.places = host.halo.unique(self._cyclic, columns.to_global)
         self.width = columns.count + len(self.numbers)
 
     @cached_property
@@ -66,14 +66,13 @@ class Halo:
 
         Its indices are borrowed and put back, since a copy would cost as much as most operations.
         """
-        kept = A.indices[self.entries]
         try:
             yield self._localise(A)
         finally:
-            A.indices[self.entries] = kept
+            A.indices[self.entries] = self._cyclic
 
     def _localise(self, A: HostCsr) -> HostCsr:
-        A.indices[self.entries] = self.columns.count + self._places
+        A.indices[self.entries] = np.add(self.places, self.columns.count, dtype=A.indices.dtype)
         return A._replace(shape=(A.shape[0], self.width))
 
     def restored(self, A: HostCsr) -> HostCsr:
@@ -127,8 +126,8 @@ def send_rows(columns: Numbering, A: HostCsr, sends: Counts, receives: Counts) -
     exchange = columns.ranks.exchange
     indptr = offsets_of(exchange(np.diff(A.indptr).astype(np.int64), sends, receives)())
     counts = _entries(A.indptr, sends), _entries(indptr, receives)
-    came = exchange(np.rec.fromarrays([A.data, columns.to_global(A.indices)]), *counts)()
-    data, indices = came["f0"].copy(), columns.to_cyclic(came["f1"])
+    data = exchange(A.data, *counts)()
+    indices = columns.to_cyclic(exchange(columns.to_global(A.indices), *counts)())
     return CsrArrays(data, indices, indptr, (len(indptr) - 1, columns.count))
 
 
