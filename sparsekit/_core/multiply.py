@@ -13,8 +13,7 @@ from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
 from .dense import as_array, check_dense, is_compiling, like, refuse_gradients
 from .extras import is_tensor, require
-from .resident import check_on_all_threads
-from .validation import check_lengths, check_structure
+from .validation import check_lengths, check_on_all_threads, check_structure
 
 Kernel: TypeAlias = Callable[[Any, np.ndarray, np.ndarray | None, Any, Any], np.ndarray]
 """`(A, dense, out, alpha, beta)` to `alpha A dense + beta out`, on NumPy arrays of one type."""
