@@ -14,6 +14,7 @@ import sparsekit as sk
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import MUTUAL, STRONG, WEAK
 from sparsekit.solvers import Multigrid
+from sparsekit.solvers._systems.sample import Sample
 from tests.helpers import DEVICES, draw, laplacian, relative_residual
 
 BUILDERS = [device for device in DEVICES if "neuron" not in str(device)]
@@ -66,6 +67,11 @@ def test_unknowns_in_units_of_their_own_cost_few_steps(rng):
 def test_the_size_of_near_null_vectors_does_not_matter(size, count):
     A, vectors = laplacian(40, 40), np.vander(np.arange(1600) % 40, count)
     assert steps(A, near_null_space=size * vectors) == steps(A, near_null_space=vectors)
+
+
+def test_a_sample_of_a_grid_is_not_all_on_one_face():
+    lines = Sample.choose(160**3, 7 * 160**3) // 160 % 160
+    assert np.isin(lines, [0, 159]).mean() < 0.1
 
 
 def test_penalty_rows_join_no_aggregate():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -7,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import sparsekit as sk
 from sparsekit.kernels.cpu.csr import sliced
-from sparsekit.kernels.runtime.copying import flat_copy
+from sparsekit.kernels.runtime.copying import cleared, flat_copy
 from tests.helpers import assert_product, draw, laplacian, with_blocks, with_row_lengths
 
 
@@ -117,3 +119,13 @@ def test_a_threaded_copy_is_whole_and_its_own(size, rng):
         copy = flat_copy(source)
         np.testing.assert_array_equal(copy, source.ravel())
         assert not np.shares_memory(copy, source)
+
+
+@pytest.mark.parametrize("size", [0, 5, (5 << 20) + 3])
+def test_threaded_clearing_stops_at_the_end(size, monkeypatch):
+    used = np.full(size + 1, 7, np.int8)
+    stand_in = SimpleNamespace(empty=lambda shape, dtype: used[:shape])
+    cleared(size, np.int8)  # It compiles with the real NumPy.
+    monkeypatch.setattr("sparsekit.kernels.runtime.copying.np", stand_in)
+    assert not cleared(size, np.int8).any()
+    assert used[-1] == 7
