@@ -43,7 +43,7 @@ class Jacobi(Preconditioner):
         diagonal = self._diagonal(self._system.diagonal)
         self._inverse, self._power = centred_inverse(abs(diagonal) if self._absolute else diagonal)
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         action = Diagonal(backend, self._inverse, dtype)
         return Placed(lambda _: action, self._power)
 
@@ -103,6 +103,6 @@ class BlockJacobi(Preconditioner):
         arrays = np.linalg.inv(blocks), np.arange(count), np.arange(count + 1)
         self._inverse = scipy.sparse.bsr_array(arrays, (len(rows),) * 2).tocsr()[:n, :n]
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         packed = backend.pack(self._inverse, dtype, "auto")
         return Placed(lambda _: packed, self._power)

@@ -1,21 +1,20 @@
 """The kernels of `CpuAggregator`. A matrix is its `(data, indices, indptr)`."""
 
-from typing import Any
-
 import numpy as np
 
 from ...algebra import DOMINANT, MUTUAL, STRONG, WEAK
+from ...runtime.jit import Arrays, Buffer
 from ...runtime.pool import parallel
 from ...runtime.ranges import elements_of, first_row
 from ...runtime.simd import raw
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 # What is known of a row while roots are chosen.
 OPEN, NO_ROOT, ROOT = range(3)
 
 
 @parallel
-def find_largest(work: Any, A: Any, diagonal: Any, roots: Any) -> None:
+def find_largest(work: Work, A: Arrays, diagonal: Buffer, roots: Buffer) -> None:
     """The square root of each row's largest coupling times `|d|`, or infinity if it is dominant."""
     task, tasks = fork(work)
     (values, columns, starts), n = raw(A), len(roots)
@@ -32,7 +31,13 @@ def find_largest(work: Any, A: Any, diagonal: Any, roots: Any) -> None:
 
 @parallel
 def grade(
-    work: Any, A: Any, diagonal: Any, roots: Any, threshold: float, grades: Any, lumped: Any
+    work: Work,
+    A: Arrays,
+    diagonal: Buffer,
+    roots: Buffer,
+    threshold: float,
+    grades: Buffer,
+    lumped: Buffer,
 ) -> None:
     task, tasks = fork(work)
     (values, columns, starts), n = raw(A), len(diagonal)
@@ -52,7 +57,7 @@ def grade(
 
 
 @parallel
-def choose_roots(work: Any, A: Any, grades: Any, owners: Any, states: Any) -> None:
+def choose_roots(work: Work, A: Arrays, grades: Buffer, owners: Buffer, states: Buffer) -> None:
     """In order, make a root of each row that is free with all its neighbours, and give it those.
 
     An owner is a root's row plus one. A task keeps within its own rows. It leaves those that reach
@@ -83,7 +88,9 @@ def choose_roots(work: Any, A: Any, grades: Any, owners: Any, states: Any) -> No
 
 
 @parallel
-def join(work: Any, A: Any, grades: Any, owners: Any, chosen: Any, left_free: Any) -> None:
+def join(
+    work: Work, A: Arrays, grades: Buffer, owners: Buffer, chosen: Buffer, left_free: Buffer
+) -> None:
     """Each row's owner, or else that at the end of its largest strong entry that has one."""
     task, tasks = fork(work)
     (values, columns, starts), free = raw(A), 0
@@ -100,7 +107,7 @@ def join(work: Any, A: Any, grades: Any, owners: Any, chosen: Any, left_free: An
 
 
 @parallel
-def renumber(work: Any, owners: Any, numbers: Any) -> None:
+def renumber(work: Work, owners: Buffer, numbers: Buffer) -> None:
     task, tasks = fork(work)
     first, last = elements_of(task, tasks, len(owners))
     for row in range(first, last):
@@ -108,7 +115,7 @@ def renumber(work: Any, owners: Any, numbers: Any) -> None:
 
 
 @parallel
-def count_strong(work: Any, indptr: Any, grades: Any, lengths: Any) -> None:
+def count_strong(work: Work, indptr: Buffer, grades: Buffer, lengths: Buffer) -> None:
     task, tasks = fork(work)
     starts, n = raw(indptr), len(indptr) - 1
     for row in range(first_row(task, tasks, starts, n), first_row(task + 1, tasks, starts, n)):
@@ -119,7 +126,9 @@ def count_strong(work: Any, indptr: Any, grades: Any, lengths: Any) -> None:
 
 
 @parallel
-def fill_jacobi(work: Any, A: Any, grades: Any, diagonal: Any, weight: float, S: Any) -> None:
+def fill_jacobi(
+    work: Work, A: Arrays, grades: Buffer, diagonal: Buffer, weight: float, S: Arrays
+) -> None:
     task, tasks = fork(work)
     (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(S)
     n = len(diagonal)

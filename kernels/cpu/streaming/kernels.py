@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.emit import Emitter, operation
-from ...runtime.jit import compiled, inlined
+from ...runtime.emit import Emitter, Typed, Vector, operation
+from ...runtime.jit import Arrays, Buffer, Pointer, compiled, inlined
 from ...runtime.pool import parallel
 from ...runtime.simd import (
     conj,
@@ -23,11 +23,11 @@ from ...runtime.simd import (
     zero,
     zeros,
 )
-from ...runtime.team import fork
+from ...runtime.team import Work, fork
 
 
 @compiled
-def is_canonical(indices: Any, pointers: Any, width: int) -> bool:
+def is_canonical(indices: Buffer, pointers: Buffer, width: int) -> bool:
     """Whether the indices rise in each row. One that is out of range raises `IndexError`."""
     columns, stored, falls = raw(indices), len(indices), 0
     if not stored:
@@ -46,7 +46,7 @@ def is_canonical(indices: Any, pointers: Any, width: int) -> bool:
 
 
 @compiled
-def keep_ranges(array: Any, starts: Any, stops: Any) -> None:
+def keep_ranges(array: Buffer, starts: Buffer, stops: Buffer) -> None:
     """Move rising ranges of `array` to its front."""
     target = raw(array)
     for k in range(len(starts)):
@@ -57,7 +57,9 @@ def keep_ranges(array: Any, starts: Any, stops: Any) -> None:
 
 
 @compiled
-def keep_columns(data: Any, indices: Any, pointers: Any, places: Any, first: int) -> None:
+def keep_columns(
+    data: Buffer, indices: Buffer, pointers: Buffer, places: Buffer, first: int
+) -> None:
     """Renumber column `j` as `places[j - first]`, in place. A place of -1, as the last is, goes."""
     values, columns, table = raw((data, indices, places))
     start, kept, last = 0, 0, np.uint64(len(places) - 1)
@@ -70,7 +72,9 @@ def keep_columns(data: Any, indices: Any, pointers: Any, places: Any, first: int
 
 
 @compiled
-def scale(data: Any, indices: Any, pointers: Any, factors: Any, by_row: bool, out: Any) -> None:
+def scale(
+    data: Buffer, indices: Buffer, pointers: Buffer, factors: Buffer, by_row: bool, out: Buffer
+) -> None:
     """`out` = each value times the factor of its row, or of its column."""
     values, columns, by, target = raw((data, indices, factors, out))
     for row in range(len(pointers) - 1):
@@ -79,18 +83,18 @@ def scale(data: Any, indices: Any, pointers: Any, factors: Any, by_row: bool, ou
 
 
 @operation(lambda scalars, like: like)
-def _vector(e: Emitter, kind: Any, scalars: Any, like: Any) -> Any:
+def _vector(e: Emitter, kind: Vector, scalars: Typed, like: Typed) -> Any:
     items = zip(e.members(scalars[1]), scalars[0], strict=True)
     return e.from_scalars([e.context.cast(e.builder, *item, kind.dtype) for item in items], kind)
 
 
 @inlined
-def _square(x: Any) -> Any:
+def _square(x: complex) -> float:
     return (x.conjugate() * x).real
 
 
 @inlined
-def _centre(moments: Any) -> None:
+def _centre(moments: Pointer) -> None:
     """`moments` has some numbers' count and sum, any `c`, and Σ|x − c|². Make `c` their mean."""
     count = moments[0].real
     if count:
@@ -99,7 +103,7 @@ def _centre(moments: Any) -> None:
 
 
 @inlined
-def _merge(moments: Any, count: float, added: Any, mean: Any, squares: float) -> None:
+def _merge(moments: Pointer, count: float, added: complex, mean: complex, squares: float) -> None:
     """Join more numbers: T. F. Chan, G. H. Golub and R. J. LeVeque, Amer. Statist. 37, 1983."""
     _centre(moments)
     before, gap = moments[0].real, mean - moments[2]
@@ -113,7 +117,7 @@ def _merge(moments: Any, count: float, added: Any, mean: Any, squares: float) ->
 
 
 @compiled
-def add_column_moments(data: Any, indices: Any, out: Any, bits: Any) -> None:
+def add_column_moments(data: Buffer, indices: Buffer, out: Buffer, bits: Buffer) -> None:
     """Join the nonzero values to the moments of their columns: the rows of `out`, and of `bits`.
 
     Moving `c` to the mean whenever the count has doubled leaves as little to cancel as Welford's
@@ -133,7 +137,7 @@ def add_column_moments(data: Any, indices: Any, out: Any, bits: Any) -> None:
 
 
 @compiled
-def add_row_moments(data: Any, pointers: Any, out: Any) -> None:
+def add_row_moments(data: Buffer, pointers: Buffer, out: Buffer) -> None:
     """As `add_column_moments`, for rows. Each is read twice: for its mean, and for the rest."""
     values, moments = raw((data, out))
     lanes = lanes_in(moments, 2)
@@ -161,7 +165,7 @@ def add_row_moments(data: Any, pointers: Any, out: Any) -> None:
 
 
 @compiled
-def merge_moments(out: Any, other: Any) -> None:
+def merge_moments(out: Buffer, other: Buffer) -> None:
     """Join each row of `other` to that of `out`."""
     for row in range(len(out)):
         given = shift(raw(other), 4 * row)
@@ -171,14 +175,16 @@ def merge_moments(out: Any, other: Any) -> None:
 
 
 @compiled
-def count_columns(indices: Any, counts: Any) -> None:
+def count_columns(indices: Buffer, counts: Buffer) -> None:
     """Add to `counts` how often each index occurs."""
     for column in indices:
         raw(counts)[column] += 1
 
 
 @compiled
-def distribute(entries: Any, start: int, bucket_of: Any, filled: Any, buckets: Any) -> int:
+def distribute(
+    entries: Arrays, start: int, bucket_of: Buffer, filled: Buffer, buckets: Buffer
+) -> int:
     """Put each value, row and column from `start` on in its row's bucket, until one is full."""
     values, rows, columns = raw(entries)
     for entry in range(start, len(entries[0])):
@@ -192,7 +198,7 @@ def distribute(entries: Any, start: int, bucket_of: Any, filled: Any, buckets: A
 
 
 @parallel
-def add_gram(work: Any, by_rows: Any, by_columns: Any, out: Any) -> None:
+def add_gram(work: Work, by_rows: Arrays, by_columns: Arrays, out: Buffer) -> None:
     """Add the upper triangle of `Aᴴ A` to `out`, a row at a time, which stays in the cache.
 
     `by_rows` has the arrays of a sorted CSR matrix, and `by_columns` those of a CSC matrix whose

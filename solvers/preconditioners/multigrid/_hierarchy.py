@@ -12,7 +12,6 @@ from typing import Any, Final, NamedTuple, Self
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import cast
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
@@ -50,7 +49,7 @@ class Hierarchy:
     """`levels[0].A` is `2**power diag(left) A diag(right)`, for the caller's `A`."""
 
     backend: Backend
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     levels: list[Level]
     inverse_norm: float | None
     """If there is one, the last level holds the inverse of its matrix, whose norm this is."""
@@ -105,7 +104,7 @@ class Builder:
     """Coarsens matrices on `backend`, and packs their levels as `dtype`."""
 
     backend: Backend
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     threshold: float
     hermitian: bool
     singular_below: float
@@ -200,7 +199,7 @@ def as_csr(packed: Packed) -> HostMatrix:
     return packed.unpack().tocsr().sorted_indices()
 
 
-def _pseudo_inverse(dense: NDArray[Any], cutoff: float) -> NDArray[Any]:
+def _pseudo_inverse(dense: np.ndarray, cutoff: float) -> np.ndarray:
     """The inverse, leaving out a null space such as a Neumann problem's."""
     if not np.isfinite(dense).all():
         raise ValueError("multigrid's coarse levels overflow, so A does not suit it; use 'ilu'")

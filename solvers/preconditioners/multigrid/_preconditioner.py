@@ -150,7 +150,7 @@ class Multigrid(Preconditioner):
         other._hierarchy = self._hierarchy.adjoint()
         return other
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> Placed:
+    def _place(self, backend: Backend, dtype: np.dtype) -> Placed:
         hierarchy = self._hierarchy
         held = backend.working_dtype(hierarchy.dtype)
         if backend is not hierarchy.backend:
@@ -163,9 +163,7 @@ class Multigrid(Preconditioner):
             partial(Cycle, hierarchy, (left, right), self._degree, working), hierarchy.power
         )
 
-    def _repack(
-        self, backend: Backend, dtype: np.dtype[Any], packed: Packed, is_finest: bool
-    ) -> Packed:
+    def _repack(self, backend: Backend, dtype: np.dtype, packed: Packed, is_finest: bool) -> Packed:
         if is_finest:
             return self._system.pack(backend, as_csr(packed), dtype)
         return backend.pack(as_csr(packed), dtype, "auto")

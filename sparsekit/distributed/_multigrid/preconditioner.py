@@ -122,9 +122,7 @@ class Multigrid(multigrid.Multigrid):
         hosts = Hosts(self._system.ranks)
         return hosts, hosts.algebra.join(self._system.split, double_of(self.dtype))
 
-    def _repack(
-        self, backend: Backend, dtype: np.dtype[Any], packed: Packed, is_finest: bool
-    ) -> Packed:
+    def _repack(self, backend: Backend, dtype: np.dtype, packed: Packed, is_finest: bool) -> Packed:
         assert isinstance(packed, DistributedPacked)
         return packed.on(backend, dtype)
 
