@@ -201,6 +201,8 @@ def test_a_cell_ranger_folder(capsys, tmp_path):
     assert "barcodes" in convert(capsys, ". out.h5").partition("left out")[2]
     barcodes.write_text("\n".join(["barcode", *CELLS]), "utf-8")
     assert "there are 4 lines; expected 3" in convert(capsys, ". short.h5ad")
+    barcodes.write_text("\n".join(f"{number};{name}" for number, name in enumerate(CELLS)), "utf-8")
+    assert "expected tabs" in convert(capsys, ". semicolons.h5ad")
 
 
 def test_convert_keeps_all_of_an_anndata_file_or_names_it(capsys):

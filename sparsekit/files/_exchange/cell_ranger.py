@@ -11,7 +11,7 @@ from .._container import ROOT
 from .._errors import reading
 from .._labels import Labels, Table, as_text
 from .._matrix_market.reader import MatrixMarketFile
-from .._text import open_text
+from .._text import excerpt, open_text
 
 _FEATURE_KEYS = ("gene_ids", None, "feature_types", "chromosome", "start", "end")
 
@@ -42,7 +42,10 @@ def _columns(path: Path, size: int) -> list[Array]:
             raise ValueError(f"there are {len(rows):,} lines; expected {size:,}, as in the matrix")
         if len({*map(len, rows)}) > 1:
             raise ValueError("the lines differ in their number of tabs; expected them to agree")
-    return [as_text(map(str.strip, column)) for column in zip(*rows, strict=True)] or [as_text([])]
+        if rows and {",", ";"} & {*rows[0][0]}:
+            raise ValueError(f"the first line starts {excerpt(rows[0][0])}; expected tabs in it")
+    columns = [[*map(str.strip, column)] for column in zip(*rows, strict=True)]
+    return [as_text(column) for column in columns if any(column)] or [as_text([])]
 
 
 def _names(path: Path, size: int, column: int) -> Array:
