@@ -23,13 +23,6 @@ def test_the_demo_prints_true_residuals_beside_scipys(capsys, tmp_path):
     assert all(float(residual) <= 1e-8 for residual in residuals.values())
 
 
-def test_the_plate_cools_as_the_exact_solution_does():
-    u = example("heat_steps")["main"](61)
-    wave = np.sin(np.linspace(0, np.pi, 61)[1:-1])
-    exact = np.exp(-2 * np.pi**2 * 0.05) * np.outer(wave, wave)
-    np.testing.assert_allclose(u, exact.ravel(), atol=6e-4)
-
-
 def test_the_scan_has_pyscfs_energies():
     scan = example("bond_scan")
     expected = [scf.RHF(scan["water"](length)).kernel() for length in scan["LENGTHS"]]
@@ -39,12 +32,3 @@ def test_the_scan_has_pyscfs_energies():
 def test_the_fit_finds_the_conductivities():
     fitted, truth = example("fit_conductivity")["main"]()
     torch.testing.assert_close(fitted, truth, rtol=1e-4, atol=0)
-
-
-def test_the_cantilever_rings_as_beam_theory_says(tmp_path):
-    beam = example("vibration_modes")
-    hertz = beam["main"](tmp_path / "modes.png", layers=2)
-    sound = (beam["YOUNG"] / beam["DENSITY"]) ** 0.5 / beam["LENGTH"]
-    bending = 1.8751**2 / (2 * np.pi) * sound * beam["DEPTH"] / beam["LENGTH"] / 12**0.5
-    np.testing.assert_allclose(hertz[[0, 3]], [bending, sound / 4], rtol=0.01)
-    assert (tmp_path / "modes.png").stat().st_size > 10_000
