@@ -33,13 +33,16 @@ class _Weight(Operator):
 class SparseLinear(torch.nn.Module):
     """``x @ weight.T + bias``, for a weight whose pattern is fixed and whose values are learnt.
 
+    It follows ``.to(device, dtype)``, and keeps the type of its values under ``torch.autocast``.
+
     Parameters
     ----------
     weight : sparse matrix or torch sparse tensor
         The pattern and the first values, of shape (out_features, in_features), on the host. BSR
         with blocks of 16 or more runs on a GPU's tensor cores.
-    bias : bool
-        Whether to learn a bias, which starts at zero.
+    bias : bool or tensor
+        Whether to learn a bias that starts at zero, or the values from which one starts. So
+        ``SparseLinear(sk.from_dense(linear.weight * mask), linear.bias)`` prunes a trained layer.
     device, dtype : optional
         Those of the parameters. By default the CPU, and torch's default type.
 
@@ -60,7 +63,12 @@ class SparseLinear(torch.nn.Module):
     """
 
     def __init__(
-        self, weight: Any, bias: bool = True, *, device: Any = None, dtype: Any = None
+        self,
+        weight: Any,
+        bias: bool | torch.Tensor | None = True,
+        *,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
         matrix = checked_matrix(weight)
@@ -68,8 +76,16 @@ class SparseLinear(torch.nn.Module):
         if dtype is None and matrix.dtype.kind != "c":
             dtype = torch.get_default_dtype()
         self.values = torch.nn.Parameter(torch.tensor(matrix.data, device=device, dtype=dtype))
-        zeros = self.values.new_zeros(self.out_features)
-        self.bias = torch.nn.Parameter(zeros) if bias else None
+        first = self.values.new_zeros(self.out_features)
+        if isinstance(bias, torch.Tensor):
+            if bias.shape != first.shape:
+                raise ValueError(
+                    f"bias has shape {tuple(bias.shape)}; expected ({self.out_features},), one "
+                    "value for each row of weight"
+                )
+            first.copy_(bias.detach())
+        has_bias = isinstance(bias, torch.Tensor) or bias
+        self.bias = torch.nn.Parameter(first) if has_bias else None
         self._outline = with_data(matrix, np.zeros(matrix.data.shape, bool), copy=True)
         self._pack()
 

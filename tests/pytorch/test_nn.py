@@ -35,6 +35,19 @@ def test_the_layer_is_a_linear_one_wherever_it_is_moved(device, name, rng):
         assert_same_gradients(module(x), expected, (x, layer.values, layer.bias))
 
 
+@pytest.mark.parametrize(("outputs", "bias"), [(1, True), (3, True), (3, False)])
+def test_a_pruned_layer_starts_from_a_copy_of_the_trained_bias(outputs, bias):
+    linear, x = torch.nn.Linear(4, outputs, bias), torch.randn(2, 4)
+    pruned = linear.weight.triu()
+    layer = nn.SparseLinear(sk.from_dense(pruned), linear.bias)
+    expected = torch.nn.functional.linear(x, pruned, linear.bias)
+    for parameter in linear.parameters():
+        torch.nn.init.zeros_(parameter)
+    torch.testing.assert_close(layer(x), expected)
+    with pytest.raises(ValueError, match=r"bias has shape \(5,\)"):
+        nn.SparseLinear(sk.from_dense(pruned), torch.ones(5))
+
+
 def test_the_layer_loads_only_states_of_its_own_pattern():
     trained, fresh = (nn.SparseLinear(sk.from_dense(scale * np.eye(2))) for scale in (5, 1))
     fresh.load_state_dict(trained.state_dict())
