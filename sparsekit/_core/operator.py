@@ -218,6 +218,15 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
         return diagonal_of(storage, self.values)
 
+    def __add__(self, x: object) -> Any:
+        """SciPy's lazy sum, which also serves its subtraction, and knows nothing of tensors."""
+        if any(isinstance(term, Operator) and not term._values.is_packed for term in (self, x)):
+            raise TypeError(
+                "an Operator whose values are a tensor is no term of a sum; add the products, or "
+                "for one pattern write A.with_values(A.values + B.values)"
+            )
+        return super().__add__(x)
+
     def __mul__(self, x: object) -> Any:
         """A multiple or else, as for SciPy's other linear operators, the matrix product."""
         return self._scaled(x) if _is_scalar(x) else self @ x

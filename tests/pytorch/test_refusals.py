@@ -102,3 +102,12 @@ def test_torchs_transforms_work_or_are_refused_by_name(use, has_vmap):
 def test_a_constant_product_works_inside_a_transform(device):
     op, x = sk.from_dense(2 * np.eye(2, dtype=np.float32)).to(device), torch.ones(2, device=device)
     assert torch.func.grad(lambda w: w @ (op @ x))(x).tolist() == [2, 2]
+
+
+def test_a_sum_with_a_tensor_of_values_is_refused_with_the_remedy():
+    fixed = sk.from_dense([[2.0, 0.0], [1.0, 3.0]]).to("cpu")
+    learnt = fixed.with_values(torch.ones(3, requires_grad=True))
+    for add in lambda: fixed + learnt, lambda: learnt - fixed:
+        with pytest.raises(TypeError, match="with_values"):
+            add()
+    assert ((fixed + fixed) @ [1.0, 1.0]).tolist() == [4, 8]
