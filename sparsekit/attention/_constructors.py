@@ -214,7 +214,8 @@ class Constructors(ABC, Generic[Mask]):
         """Position ``i`` attends to ``j`` where `stride` divides ``i // span - j // span``.
 
         Single tokens at a short stride fall into every block, so nothing is skipped; with
-        ``span=block_size`` one block in `stride` is kept.
+        ``span=block_size`` one block in `stride` is kept. A `span` that shares no factor with the
+        block size makes up to ``span² × stride`` distinct partial blocks, which can take gigabytes.
 
         Parameters
         ----------

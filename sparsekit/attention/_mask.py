@@ -21,7 +21,8 @@ class BlockMask(Constructors["BlockMask"]):
 
     A block is full, partial or skipped. Attention costs in proportion to the blocks kept, and pays
     for masking only in the partial ones. Build a mask with one of the class methods, and combine
-    masks with ``&`` and ``|``. It is immutable, and serves every device and type.
+    masks with ``&`` and ``|``. It is immutable, and serves every device and type. Reuse it, since
+    it keeps its schedule for each device. Each distinct partial block takes a bit an element.
 
     Attributes
     ----------

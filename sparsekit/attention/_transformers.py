@@ -38,7 +38,8 @@ def register_with_transformers() -> None:
 
     Causal and bidirectional attention, sliding windows, padding, attention sinks, and dynamic and
     static caches give the numbers of ``"sdpa"``. A model that asks for dropout, a bias or soft
-    capping, or that has attention of its own, raises `NotImplementedError`.
+    capping, or that has attention of its own, raises `NotImplementedError`. To notice the last,
+    this wraps ``PreTrainedModel.get_correct_attn_implementation``.
 
     Examples
     --------

@@ -77,6 +77,11 @@ class ShardedOperator(Operator):
 
     Its `device` is the first of them, where a solve keeps its vectors.
 
+    `place`, `spmm` and `gather` keep operands on the devices between products, and pass their
+    gradients. ``S.T`` has the other policy and the same shards, so it takes the pieces of a
+    row-wise ``S`` where they lie. Other pieces are put together and placed again, by way of the
+    first GPU or, on Trainium, the host. ``S.with_values(tensor)`` lacks these three methods.
+
     Examples
     --------
     >>> import sparsekit as sk
