@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
@@ -195,10 +194,10 @@ class _Gram(Transform):
     def apply(self, x: Array, out: Array) -> None:
         self._problem.apply(self._multiply, x, out)
 
-    def theta(self, values: NDArray[Any]) -> NDArray[Any]:
+    def theta(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(values**2)
 
-    def tolerances(self, theta: NDArray[Any], rtol: float) -> NDArray[Any]:
+    def tolerances(self, theta: np.ndarray, rtol: float) -> np.ndarray:
         # The residual of θ is s times that of s.
         noise = AIM * self._problem.size
         return np.asarray(np.maximum(rtol * abs(theta), noise * (abs(theta) ** 0.5 + noise)))

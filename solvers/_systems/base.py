@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any, Final, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
@@ -61,7 +60,7 @@ class System(ABC):
         """The rows that this process holds, of the matrix and of every vector."""
         self.home = get_backend("cpu")
         """Where set-up runs. It has an `algebra`."""
-        self._placed: dict[tuple[Backend, np.dtype[Any]], ScaledAction] = {}
+        self._placed: dict[tuple[Backend, np.dtype], ScaledAction] = {}
         self._hermitian: bool | None = None
         self._kept: dict[tuple[str, object], Any] = {}
         """Vectors for the convergence test, by name and device."""
@@ -151,7 +150,7 @@ class System(ABC):
     def _find_diagonal(self) -> Rows | None: ...
 
     @abstractmethod
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         """This map on a device, scaled where need be so that nothing overflows in `dtype`."""
 
     @abstractmethod
@@ -170,11 +169,11 @@ class System(ABC):
         """Of the `entries`, and the same in every process."""
         return Sample.of(self.home, self.entries_on(self.home))
 
-    def pack(self, backend: Backend, matrix: HostMatrix, dtype: np.dtype[Any]) -> Packed:
+    def pack(self, backend: Backend, matrix: HostMatrix, dtype: np.dtype) -> Packed:
         """A matrix of this one's shape on a device, sharded if this one is."""
         return backend.pack(matrix, dtype, "auto")
 
-    def on(self, backend: Backend, dtype: np.dtype[Any]) -> ScaledAction:
+    def on(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         """What `_place` makes, once for each device and type."""
         if (backend, dtype) not in self._placed:
             self._placed[backend, dtype] = self._place(backend, dtype)
@@ -189,7 +188,7 @@ class System(ABC):
     def residual(self, b: Rows, x: Rows) -> Rows:
         """`b − A x` in double precision."""
         double = double_of(x.dtype)
-        product: NDArray[Any] = self.product(cast(x, double)).astype(double, copy=False)
+        product: np.ndarray = self.product(cast(x, double)).astype(double, copy=False)
         np.subtract(b, product, out=product)
         return product
 
@@ -239,7 +238,7 @@ class System(ABC):
 class OnDemand:
     """`system.on(backend, dtype)`, placed only when it is first used."""
 
-    def __init__(self, system: System, backend: Backend, dtype: np.dtype[Any]) -> None:
+    def __init__(self, system: System, backend: Backend, dtype: np.dtype) -> None:
         self._place = partial(system.on, backend, dtype)
 
     @property
@@ -262,6 +261,6 @@ def check_finite(name: str, array: Rows) -> float:
     return size
 
 
-def stack(vectors: list[NDArray[Any]]) -> NDArray[Any]:
+def stack(vectors: list[np.ndarray]) -> np.ndarray:
     """`np.stack`, without the copy if there is only one."""
     return vectors[0][None] if len(vectors) == 1 else np.stack(vectors)

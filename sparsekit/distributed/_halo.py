@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import HostCsr
@@ -25,11 +24,11 @@ class Split(NamedTuple):
 
     block: HostMatrix
     off_diagonal: HostMatrix
-    boundary: NDArray[Any]
-    halo: NDArray[Any]
+    boundary: np.ndarray
+    halo: np.ndarray
 
 
-def split(A: HostCsr, own: range, entries: Any, halo: NDArray[Any], places: Any) -> Split:
+def split(A: HostCsr, own: range, entries: Any, halo: np.ndarray, places: Any) -> Split:
     """Split some rows. The `entries` outside their `own` columns have those of `halo[places]`."""
     block, gone = host.halo.cut(A, entries, own)
     boundary = np.flatnonzero(gone[1:] != gone[:-1])
@@ -50,7 +49,7 @@ class HaloPlan(NamedTuple):
         return by.exchange(dense[self.sent], self.sends, self.receives)
 
 
-def plan_halo_exchange(ranks: Ranks, halo: NDArray[Any], cuts: NDArray[Any]) -> HaloPlan:
+def plan_halo_exchange(ranks: Ranks, halo: np.ndarray, cuts: np.ndarray) -> HaloPlan:
     """Tell each rank what is wanted of it. Rank i has the rows from `cuts[i]` to `cuts[i + 1]`."""
     wanted = np.diff(np.searchsorted(halo, cuts))
     receives, sends = (
@@ -63,9 +62,9 @@ def plan_halo_exchange(ranks: Ranks, halo: NDArray[Any], cuts: NDArray[Any]) -> 
 
 def gather_entries(
     ranks: Ranks,
-    data: NDArray[Any],
-    rows: NDArray[Any],
-    columns: NDArray[Any],
+    data: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
     shape: tuple[int, int],
 ) -> HostMatrix:
     """A small matrix on every rank, from the entries that each has."""
@@ -83,7 +82,7 @@ class HaloProduct:
         self,
         communicator: Communicator,
         plan: HaloPlan,
-        boundary: NDArray[Any],
+        boundary: np.ndarray,
         block: Packed,
         off_diagonal: Packed | None,
     ) -> None:

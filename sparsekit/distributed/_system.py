@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays
@@ -35,7 +34,7 @@ class DistributedSystem(System):
     serial = ""
     """By which the ranks check that they mean the same matrix."""
 
-    def __init__(self, ranks: Ranks, matrix: HostMatrix, cuts: NDArray[Any]) -> None:
+    def __init__(self, ranks: Ranks, matrix: HostMatrix, cuts: np.ndarray) -> None:
         """From this rank's rows. Rank i has those from `cuts[i]` to `cuts[i + 1]`."""
         super().__init__("A", (cuts[-1], cuts[-1]), matrix.dtype)
         self.ranks, self.rows = ranks, range(*cuts[ranks.rank : ranks.rank + 2])
@@ -94,11 +93,11 @@ class DistributedSystem(System):
     def maximum(self, sizes: Array) -> float:
         return float(self.ranks.all_gather(super().maximum(sizes)).max())
 
-    def multiply(self, dense: NDArray[Any]) -> NDArray[Any]:
+    def multiply(self, dense: np.ndarray) -> np.ndarray:
         """The product on the host, for an operand of the result's type."""
         return self._multiply(host_product, dense)
 
-    def product(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def product(self, rows: np.ndarray) -> np.ndarray:
         rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
         return stack([self.multiply(row) for row in rows])
 
@@ -111,7 +110,7 @@ class DistributedSystem(System):
     def entries(self) -> HostMatrix:
         raise NotImplementedError(f"no rank has all the entries of {self.name}")
 
-    def _place(self, backend: Backend, dtype: np.dtype[Any]) -> "DistributedAction":
+    def _place(self, backend: Backend, dtype: np.dtype) -> "DistributedAction":
         split, communicator = self.split, communicator_for(self.ranks, backend)
         block: Any = self.block.on(backend, dtype)
         values = split.off_diagonal.data.astype(np.result_type(self.dtype, dtype))
@@ -120,7 +119,7 @@ class DistributedSystem(System):
         product = HaloProduct(communicator, self.plan, split.boundary, block.packed, off_diagonal)
         return DistributedAction(product, self.distributed_backend(backend), block.power)
 
-    def _multiply(self, product: Callable[..., NDArray[Any]], dense: NDArray[Any]) -> NDArray[Any]:
+    def _multiply(self, product: Callable[..., np.ndarray], dense: np.ndarray) -> np.ndarray:
         """Each row is summed in SciPy's order, which near the rounding level decides a verdict."""
         wait = self.plan.fetch(self.ranks, dense)
         out, halo = product(self.split.block, dense), wait()
@@ -174,7 +173,7 @@ class DistributedSurvey(Survey):
         own = backend.speeds._replace(message_seconds=_MESSAGE_SECONDS * (ranks.size > 1))
         return min(map(Speeds._make, ranks.all_gather(own).tolist()))
 
-    def least_residual(self, b: NDArray[Any], dtype: np.dtype[Any]) -> float:
+    def least_residual(self, b: np.ndarray, dtype: np.dtype) -> float:
         """From rows of zeros, and from the mean of `b` if `A` is Hermitian and annihilates it."""
         system, ones = self.system, np.ones(len(b))
         sizes, sums = system.row_sizes, system.product(ones[None])[0]

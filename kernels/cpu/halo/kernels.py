@@ -1,11 +1,9 @@
 """A matrix is a valid `(data, indices, indptr)`, and `entries` are rising places in it."""
 
-from typing import Any
-
 import numpy as np
 
 from ...algebra import MUTUAL, WEAK
-from ...runtime.jit import compiled
+from ...runtime.jit import Arrays, Buffer, compiled
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row
 from ...runtime.simd import raw
@@ -13,7 +11,7 @@ from ...runtime.team import Work, fork
 
 
 @compiled
-def cut(A: Any, entries: Any, shift: int, rest: Any, gone: Any) -> None:
+def cut(A: Arrays, entries: Buffer, shift: int, rest: Arrays, gone: Buffer) -> None:
     """`A` without some `entries`, its columns lower by `shift`. `gone` is the `indptr` of those."""
     (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(rest)
     places, count, first = raw(entries), len(entries), 0
@@ -30,7 +28,7 @@ def cut(A: Any, entries: Any, shift: int, rest: Any, gone: Any) -> None:
 
 
 @compiled
-def weaken(indptr: Any, entries: Any, grades: Any) -> None:
+def weaken(indptr: Buffer, entries: Buffer, grades: Buffer) -> None:
     """Make some `entries` weak, and all of a row that has most of its mutual ones among them."""
     (starts, places, kinds), row, i = raw((indptr, entries, grades)), 0, 0
     while i < len(entries):
@@ -47,7 +45,7 @@ def weaken(indptr: Any, entries: Any, grades: Any) -> None:
 
 
 @parallel
-def spread_rows(work: Work, A: Any, C: Any) -> None:
+def spread_rows(work: Work, A: Arrays, C: Arrays) -> None:
     """Copy each row of `A` to the start of that of `C`, which may be longer."""
     task, tasks = fork(work)
     (values, columns, starts), (new_values, new_columns, new_starts) = raw(A), raw(C)
@@ -60,7 +58,7 @@ def spread_rows(work: Work, A: Any, C: Any) -> None:
 
 
 @compiled
-def label(keys: Any, table: Any, found: Any, labels: Any) -> int:
+def label(keys: Buffer, table: Buffer, found: Buffer, labels: Buffer) -> int:
     """Number the `keys` as they are first `found`. `table` is zeros, a power of two of them.
 
     A key's first slot is its low bits, so that neighbours share a cache line. Its stride is

@@ -8,7 +8,6 @@ an aggregate may have members on several ranks. It belongs to the rank of its ro
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import JOINING_ROUNDS, MUTUAL, WEAK, HostCsr, Strength
@@ -27,12 +26,12 @@ class DistributedAggregator(host.CpuAggregator):
         self._ranks, self._halo_of = halos.ranks, halos.of
 
     def strength(
-        self, A: HostCsr, diagonal: NDArray[Any], threshold: float, *_: Any
-    ) -> Strength[NDArray[Any]]:
+        self, A: HostCsr, diagonal: np.ndarray, threshold: float, *_: Any
+    ) -> Strength[np.ndarray]:
         with (halo := self._halo_of(A)).localised(A) as local:
             return super().strength(local, diagonal, threshold, halo.extended)
 
-    def aggregate(self, A: HostCsr, grades: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def aggregate(self, A: HostCsr, grades: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         halo, n = self._halo_of(A), A.shape[0]
         with halo.localised(A) as local:
             square = padded(local, halo.width)
@@ -55,7 +54,7 @@ class DistributedAggregator(host.CpuAggregator):
 class _Links:
     """The entries of some rows that are neither weak nor on the diagonal, the smallest first."""
 
-    def __init__(self, A: HostCsr, grades: NDArray[Any], halo: Halo, rows: NDArray[Any]) -> None:
+    def __init__(self, A: HostCsr, grades: np.ndarray, halo: Halo, rows: np.ndarray) -> None:
         which, at = expand_ranges(A.indptr[rows], A.indptr[rows + 1])
         rows = rows[which]
         kept = np.flatnonzero((grades[at] != WEAK) & (A.indices[at] != rows))
@@ -63,7 +62,7 @@ class _Links:
         self.rows, self._columns, self._halo = rows[kept], A.indices[at[kept]], halo
         self._is_mutual = grades[at[kept]] == MUTUAL
 
-    def choose_roots(self, is_free: NDArray[Any]) -> NDArray[Any]:
+    def choose_roots(self, is_free: np.ndarray) -> np.ndarray:
         """Rows that are free with all their mutual neighbours, and share none of those."""
         own, is_root = self._halo.columns, np.zeros_like(is_free)
         priorities = (np.arange(own.count, dtype=np.uint64) + (own.first + 1)) * _SHUFFLE
@@ -76,7 +75,7 @@ class _Links:
             is_root |= may_be_root & (bids == self._largest_nearby(self._largest_nearby(bids)))
             is_free = is_free & ~self._largest_nearby(is_root)
 
-    def join(self, owners: NDArray[Any], offers: NDArray[Any]) -> int:
+    def join(self, owners: np.ndarray, offers: np.ndarray) -> int:
         """Give rows with no owner the offer at the end of their largest link. Returns how many."""
         offered = self._halo.extended(offers)[self._columns]
         usable = np.flatnonzero((offered >= 0) & (owners[self.rows] < 0))[::-1]
@@ -84,7 +83,7 @@ class _Links:
         owners[rows] = offered[usable[largest]]
         return len(rows)
 
-    def _largest_nearby(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _largest_nearby(self, values: np.ndarray) -> np.ndarray:
         """Over each row and its mutual neighbours."""
         theirs, values = self._halo.extended(values)[self._columns[self._is_mutual]], values.copy()
         np.maximum.at(values, self.rows[self._is_mutual], theirs)

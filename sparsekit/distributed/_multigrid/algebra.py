@@ -6,7 +6,6 @@ Each operation fetches what it needs of the halo, and leaves the arithmetic to t
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import get_backend, host
 from sparsekit.kernels.algebra import CsrArrays, HostCsr, SparseAlgebra, algebra_of
@@ -55,7 +54,7 @@ class DistributedAlgebra(SparseAlgebra[Any]):
     def total(self, part: _Number) -> _Number:
         return type(part)(self.ranks.total(part))
 
-    def maximum(self, sizes: NDArray[Any]) -> float:
+    def maximum(self, sizes: np.ndarray) -> float:
         return float(self.ranks.all_gather(float(sizes.max(initial=0))).max())
 
     def put(self, matrix: HostMatrix) -> HostCsr:
@@ -63,7 +62,7 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         A, n = self._local.put(matrix), matrix.shape[0]
         return A._replace(indices=Numbering(self.ranks, n).to_cyclic(A.indices), shape=(n, n))
 
-    def join(self, parts: Split, dtype: np.dtype[Any]) -> HostCsr:
+    def join(self, parts: Split, dtype: np.dtype) -> HostCsr:
         """The reverse of `split`, with repeats summed in `dtype`."""
         block, rest = (host.canonical(part, dtype) for part in (parts.block, parts.off_diagonal))
         indices = Numbering(self.ranks, block.shape[1]).to_cyclic(parts.halo)[rest.indices]
@@ -82,7 +81,7 @@ class DistributedAlgebra(SparseAlgebra[Any]):
         parts = split(A, range(A.shape[1]), halo.entries, halo.numbers, halo.places)
         return DistributedPacked(self.ranks, get_backend("cpu"), A.data.dtype, halo.plan, parts)
 
-    def unpack(self, packed: Packed, dtype: np.dtype[Any]) -> HostCsr:
+    def unpack(self, packed: Packed, dtype: np.dtype) -> HostCsr:
         return self.put(host.canonical(packed.unpack(), dtype))
 
     def multiply(self, A: HostCsr, B: HostCsr, pattern: HostCsr | None = None) -> HostCsr:
@@ -117,12 +116,10 @@ class DistributedAlgebra(SparseAlgebra[Any]):
             own, plan.sent, send_rows(rows, theirs, plan.receives, plan.sends)
         )
 
-    def diagonal(self, A: HostCsr) -> NDArray[Any]:
+    def diagonal(self, A: HostCsr) -> np.ndarray:
         return np.asarray(self._local.diagonal(A))
 
-    def scale(
-        self, A: HostCsr, rows: NDArray[Any], columns: NDArray[Any], dtype: np.dtype[Any]
-    ) -> HostCsr:
+    def scale(self, A: HostCsr, rows: np.ndarray, columns: np.ndarray, dtype: np.dtype) -> HostCsr:
         halo = self._halo(A)
         with halo.localised(A) as local:
             scaled = self._local.scale(local, rows, halo.extended(columns), dtype)

@@ -10,10 +10,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays, HostCsr
@@ -32,13 +30,13 @@ class Numbering:
         self.cuts = offsets_of(ranks.all_gather(count))
         self.first, self.whole = int(self.cuts[ranks.rank]), int(self.cuts[-1])
 
-    def to_global(self, indices: NDArray[Any]) -> NDArray[Any]:
+    def to_global(self, indices: np.ndarray) -> np.ndarray:
         return self._rotated(indices, self.whole - self.first)
 
-    def to_cyclic(self, numbers: NDArray[Any]) -> NDArray[Any]:
+    def to_cyclic(self, numbers: np.ndarray) -> np.ndarray:
         return self._rotated(numbers, self.first)
 
-    def _rotated(self, numbers: NDArray[Any], first: int) -> NDArray[Any]:
+    def _rotated(self, numbers: np.ndarray, first: int) -> np.ndarray:
         """`(numbers - first) % whole`, without the divisions."""
         rotated = np.subtract(numbers, first, dtype=index_dtype(self.whole))
         return np.asarray(rotated + (rotated < 0) * rotated.dtype.type(self.whole))
@@ -83,7 +81,7 @@ class Halo:
         indices[at] = self.columns.to_cyclic(self.numbers)[indices[at] - count]
         return CsrArrays(A.data, indices, indptr, (A.shape[0], count))
 
-    def extended(self, values: NDArray[Any]) -> NDArray[Any]:
+    def extended(self, values: np.ndarray) -> np.ndarray:
         """A vector with the halo's elements after its own."""
         return np.concatenate([values, self.plan.fetch(self.columns.ranks, values)()])
 
@@ -143,6 +141,6 @@ def top(A: HostCsr, height: int) -> HostCsr:
     return CsrArrays(A.data[:end], A.indices[:end], A.indptr[: height + 1], (height, A.shape[1]))
 
 
-def _entries(indptr: NDArray[Any], rows: Counts) -> Counts:
+def _entries(indptr: np.ndarray, rows: Counts) -> Counts:
     """How many entries are in each of some runs of rows."""
     return dict(zip(rows, np.diff(indptr[np.cumsum([0, *rows.values()])]).tolist(), strict=True))
