@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, Files
@@ -14,6 +15,14 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+
+
+class Choices(griffe.Extension):
+    """Writes `{"a", "b"}` as `"a" or "b"`. Griffe would show the first choice as the default."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if text := obj.docstring:
+            text.value = re.sub(r"(?<= : ){(.*?)}", lambda m: m[1].replace(",", " or"), text.value)
 
 
 @event_priority(50)  # Before mkdocstrings looks for the folder.

@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 import pytest
 
 import sparsekit as sk
+from sparsekit.kernels.trainium import emulator
 from tests.helpers import ROOT, run_python
 from tests.pytorch.oracle import ignoring_torchs_warnings
 
@@ -24,6 +25,8 @@ PUBLIC = {
     for name in module.__all__
     if getattr(module, name) not in MODULES
 }
+EXAMPLES = {value: name for name, value in PUBLIC.items() if callable(value)}
+EXAMPLES |= {emulator.installed: "emulator.installed", emulator.profile: "emulator.profile"}
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
     for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")))
@@ -43,6 +46,7 @@ def test_a_page_prints_and_draws_what_it_shows(page, tmp_path, monkeypatch, caps
     script = "\n".join(blocks)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr("pyscf.scf.hf.MUTE_CHKFILE", True)  # PySCF leaves that file open.
     if "distributed" in script:  # A process joins its job for life.
         printed = run_python(f"import os, sparsekit; os.chdir({str(tmp_path)!r})\n{script}")
     else:
@@ -73,14 +77,13 @@ def test_the_api_pages_show_every_public_name():
 
 
 @ignoring_torchs_warnings
-@pytest.mark.parametrize("name", {v: name for name, v in PUBLIC.items() if callable(v)}.values())
-def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("value", EXAMPLES, ids=EXAMPLES.get)
+def test_each_public_name_has_an_example_that_runs(value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    value = PUBLIC[name]
     members = [member for _, member in inspect.getmembers(value, inspect.isfunction)]
     ours = [value, *(member for member in members if member.__module__.startswith("sparsekit"))]
     text = "\n\n".join(inspect.getdoc(member) or "" for member in ours)
-    examples = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    examples = doctest.DocTestParser().get_doctest(text, {}, EXAMPLES[value], None, 0)
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted
     assert not failed

@@ -1,4 +1,38 @@
-"""A store as an HDF5 file. docs/screening.md specifies the layout."""
+"""A store is saved as an HDF5 1.10 file.
+
+The root has the attributes `format`, which is "sparsekit-screened-integrals", and `version`, which
+is 1. Every dataset that is not empty is chunked, with a Fletcher-32 checksum and no compression.
+
+| Dataset | Type and shape | Content |
+|---|---|---|
+| `settings` | float64 (5,) | `threshold`, `level`, `ceiling`, omega, and 1 if Cartesian, else 0 |
+| `basis/centres` | float64 (shells, 3) | Each shell's position, in bohr |
+| `basis/kinds` | int32 (shells, 3) | Its angular momentum l, primitives and contractions |
+| `basis/exponents` | float64, flat | By shell, then primitive |
+| `basis/coefficients` | float64, flat | By shell, contraction, then primitive; as in `mol._env` |
+| `bounds` | float64 (shells, shells) | `Q`, symmetric |
+| `doubles`, `singles` | float64 and float32, flat | The integrals, in hartree |
+
+`0 <= threshold <= level <= ceiling`, and the last two may be infinite. Quartets whose bound is
+above `level` and at most `ceiling` are stored, and the others above `threshold` are recomputed. A
+shell's functions are in PySCF's order: contraction after contraction, each with 2l + 1 components,
+or (l + 1)(l + 2) / 2 if Cartesian.
+
+The file holds no indices. The place of each integral follows from `Q`, with products in float64:
+
+1. The shell pairs i ≥ j with `Q[i, j] * max(Q) > threshold` are sorted by falling `Q`, ties by
+   rising i and then j. `Q_p` is the bound of the p-th.
+2. Each pair in turn gives a row, and a column, for each product ab of a function a of i and b of j,
+   with a varying fastest. Where i = j, both ab and ba are there.
+3. A row of pair p holds the columns of the pairs q ≤ p with `level < Q_p * Q_q <= ceiling`, which
+   are consecutive. The value is (ab|cd), halved for each of i = j, k = l and p = q.
+4. Eight consecutive rows make a panel; the last is filled up with rows that hold nothing. A panel
+   spans from the first column that any of its rows holds to the last, and is zero where a row holds
+   nothing. It is written column by column, eight values each. An empty panel takes no room.
+5. A panel's columns go to `doubles` up to the last one for which some row that holds anything has
+   q ≤ p and `Q_p * Q_q > max(level, 2²⁴ * threshold)`, and the rest to `singles`. For a threshold
+   of at most 2⁻¹⁴⁶, all go to `doubles`. In both datasets the panels follow one another.
+"""
 
 import errno
 import os

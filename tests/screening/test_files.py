@@ -47,7 +47,7 @@ def test_only_what_fits_is_loaded(rng, tmp_path, saved_share, share):
 
 
 def as_specified(file, starts, eri):
-    """`doubles` and `singles` by the five rules of docs/screening.md, from exact integrals."""
+    """`doubles` and `singles` by the five rules of the file format, from exact integrals."""
     (threshold, level, ceiling, *_), Q = file["settings"], file["bounds"][...]
     pairs = [(i, j) for i in range(len(Q)) for j in range(i + 1) if Q[i, j] * Q.max() > threshold]
     rows = [

@@ -22,10 +22,22 @@ def installed() -> Iterator[None]:
 
     Examples
     --------
-    >>> with installed():
+    >>> from sparsekit.kernels.trainium import emulator
+    >>> with emulator.installed():
     ...     import nki
     ...     import nki.isa as nisa
     ...     import nki.language as nl
+    >>> @nki.jit
+    ... def double(x):
+    ...     tile = nl.ndarray(x.shape, x.dtype, nl.sbuf)
+    ...     out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    ...     nisa.dma_copy(dst=tile, src=x)
+    ...     nisa.tensor_scalar(dst=tile, data=tile, op0=nl.multiply, operand0=2.0)
+    ...     nisa.dma_copy(dst=out, src=tile)
+    ...     return out
+    >>> import numpy as np
+    >>> nki.simulate(double)(np.ones((128, 2), np.float32))[0]
+    array([2., 2.], dtype=float32)
     """
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if _is_nki(name)}
     sys.modules.update(_NKI_MODULES)

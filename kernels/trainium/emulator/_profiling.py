@@ -156,7 +156,20 @@ class Profile:
     def estimated_seconds(self) -> float:
         """An estimate, not a measurement, of the time on Trn2 of it all, one thing after another.
 
-        It leaves out compiling, and the host's own computing.
+        | Charged for | Cost | Source |
+        |---|---|---|
+        | A launch | 185 µs, and then the slower physical core | trnsparse's measurements |
+        | An instruction | Its engine's cycles, after it and the operands are free | AWS's guides |
+        | Waiting for an operand | 100 cycles, or 1.3 µs after a DMA | AWS's guides |
+        | A device loop | 7 µs to enter and 7 µs a trip, with no overlap | TorchNeuron's notes |
+        | A DMA | Its bytes, and 256 for each contiguous piece, at 368 GB/s | AWS's DMA guide |
+        | The shortest DMA | 0.6 µs, or 7 µs if indirect | AWS's DMA guide, trnsparse |
+        | An exchange between two cores | 0.9 or 2.4 µs; a barrier is charged 2.4 | trnsparse |
+        | A torch operation on the core | 36 µs, and its bytes | trnsparse |
+        | A copy to the core; a read | 36 µs; 149 µs; and their bytes at 12 GB/s | trnsparse |
+
+        No figure was fitted. It leaves out compiling, and the host's own computing. Instructions
+        overlap with no shortage of memory, which errs low, and launches never do, which errs high.
         """
         return self.kernel_seconds + sum(call.estimated_seconds for call in self.host_calls)
 
@@ -202,7 +215,8 @@ def profile() -> Iterator[Profile]:
     --------
     >>> import numpy as np, sparsekit as sk
     >>> op = sk.from_dense(np.ones((128, 128), np.float32)).to("neuron-emu", layout="bsr")
-    >>> with profile() as counts:
+    >>> from sparsekit.kernels.trainium import emulator
+    >>> with emulator.profile() as counts:
     ...     y = op @ np.ones(128, np.float32)
     >>> [launch.kernel for launch in counts.records]
     ['bsr_product']
