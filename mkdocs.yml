@@ -36,7 +36,7 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false # Some pass through `**options`.
-            extensions: [docs/hooks.py:Choices]
+            extensions: [docs/hooks.py:PlainTypes]
             filters: ["!^_", "^__(r?matmul|getitem|call)__$"]
             inherited_members: true
             members_order: source

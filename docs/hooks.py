@@ -4,6 +4,7 @@ import posixpath
 import re
 import shutil
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,32 @@ ROOT = Path(__file__).resolve().parents[1]
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 
 
-class Choices(griffe.Extension):
-    """Writes `{"a", "b"}` as `"a" or "b"`. Griffe would show the first choice as the default."""
+class PlainTypes(griffe.Extension):
+    """Rewrites the types in NumPy-style docstrings that Griffe would show wrongly."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
-        if text := obj.docstring:
-            text.value = re.sub(r"(?<= : ){(.*?)}", lambda m: m[1].replace(",", " or"), text.value)
+        def plain(line: re.Match[str]) -> str:
+            # It takes the first of `{"a", "b"}` for the default, whatever the signature says.
+            text = re.sub(r"{(.*?)}", lambda choices: choices[1].replace(",", " or"), line[0])
+            return text.replace("`", "")
+
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"(?m)^\w[\w, ]* : .*", plain, obj.docstring.value)
+
+
+def navigation() -> Iterator[dict[str, list[Any]]]:
+    """The lists on the first page, in their order, and then the API."""
+    for section in (ROOT / "docs" / "index.md").read_text("utf-8").split("\n## ")[1:]:
+        links = re.findall(r"(?m)^- \[(.*?)\]\((?:\.\./)?(.*?)\)", section)
+        yield {section.partition("\n")[0]: [{title: page} for title, page in links]}
+    pages = sorted((ROOT / "docs" / "reference" / "api").glob("*.md"))
+    yield {"API": [f"reference/api/{page.name}" for page in pages]}
 
 
 @event_priority(50)  # Before mkdocstrings looks for the folder.
 def on_config(config: MkDocsConfig) -> None:
-    """mkdocstrings reads the source without importing it, so lay it out as it is installed."""
+    config.nav = ["index.md", *navigation()]
+    # mkdocstrings reads the source without importing it, so lay it out as it is installed.
     installed = ROOT / "build" / "installed"
     shutil.rmtree(installed, ignore_errors=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))

@@ -32,7 +32,9 @@ from .policy import Experience, Stage, Strategy
 from .survey import Survey
 
 METHODS: Final = ("auto", *_methods.BY_NAME)
+"""The names that `solve` takes as its `method`."""
 PRECONDITIONERS: Final = ("auto", *BY_NAME)
+"""The names that `solve` takes as its `preconditioner`."""
 
 _KINDS: Final[dict[str, type[Preconditioner]]] = {**BY_NAME, Factorisation.name: Factorisation}
 _SUCCESSES: Final = Status.CONVERGED, Status.PRECISION_LIMIT
