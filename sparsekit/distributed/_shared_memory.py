@@ -43,12 +43,17 @@ class SharedWindow:
         self._pages = everything[: 2 * size * CAPACITY].reshape(2, size, CAPACITY)
         numbers = everything[self._pages.size :].view(np.int64)
         self._turns, self._tables = numbers[:size], numbers[size:].reshape(2, size, size + 1)
-        """A rank's table has where each other's bytes start, and then how many it sends in all."""
+        """A rank's table has where each other's bytes start, and their total or else -1."""
 
     def all_to_all(self, rows: np.ndarray) -> np.ndarray:
         """As `Ranks.all_to_all`, for bytes that fit in a page."""
+        totals = self._tables[(self._turn + 1) % 2, :, -1]
+        totals[self._rank] = -1
         self._publish(rows.ravel())
-        return self._await()[:, self._rank * rows.shape[1] :][:, : rows.shape[1]].copy()
+        came = self._await()[:, self._rank * rows.shape[1] :][:, : rows.shape[1]].copy()
+        if max(totals.tolist()) >= 0:
+            raise RuntimeError("another rank is out of step: it is exchanging halos")
+        return came
 
     def exchange(
         self, outgoing: np.ndarray, sends: Runs, incoming: np.ndarray, receives: Runs
@@ -62,7 +67,9 @@ class SharedWindow:
 
         def finish() -> None:
             pages, starts = self._await(), tables[:, self._rank].tolist()
-            for offset in range(0, max(tables[:, -1].tolist()), CAPACITY):
+            if min(totals := tables[:, -1].tolist()) < 0:
+                raise RuntimeError("another rank is out of step: it is in a reduction")
+            for offset in range(0, max(totals), CAPACITY):
                 if offset:
                     self._publish(outgoing[offset : offset + CAPACITY])
                     pages = self._await()

@@ -182,6 +182,17 @@ def test_requests_that_were_pending_keep_no_rank_waiting(tmp_path):
     assert [type(error) for error in others] == [distributed.RankError] * 2
 
 
+def exchange_while_the_other_sums():
+    ranks = init()
+    return ranks.total(1.0) if ranks.rank else ranks.exchange(ONES, {1: 30}, {1: 30})()
+
+
+def test_ranks_that_are_out_of_step_take_nothing_for_an_answer(tmp_path):
+    with Job(2, tmp_path, timeout=5) as job:
+        errors = job.outcomes(exchange_while_the_other_sums)
+    assert [type(error) for error in errors] == [distributed.RankError] * 2
+
+
 def test_a_silent_rank_is_given_up_after_the_timeout(tmp_path):
     with Job(2, tmp_path, timeout=2) as job:
         (error,) = job.outcomes(solve, S, np.ones(90), on=[0])
