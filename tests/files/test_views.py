@@ -1,6 +1,5 @@
 """Lazy steps and reductions, against the same steps on dense arrays."""
 
-import signal
 import threading
 import tracemalloc
 from fractions import Fraction
@@ -227,25 +226,24 @@ def test_steps_read_nothing_and_sorting_takes_two_passes_in_the_budget(tall, tmp
 
 
 @pytest.mark.parametrize("work", ["sum", "copy", "sort"])
-def test_ctrl_c_stops_a_pass_and_loses_nothing(tall, tmp_path, monkeypatch, request, work):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+def test_ctrl_c_stops_a_pass_and_loses_nothing(tall, tmp_path, monkeypatch, work):
+    """A real signal could land in a finaliser, where Python ignores it."""
     (F, matrix), blocks, read = tall, [], Lines.read
     sk.save(out := tmp_path / "out.h5", sp.eye_array(2))
-    before, main = sorted(tmp_path.iterdir()), threading.main_thread().ident
+    before = sorted(tmp_path.iterdir())
     content, last = out.read_bytes(), 90 if work == "sort" else 5
 
     def interrupted(*arguments):
         blocks.append(mine := object())
         if blocks[last : last + 1] == [mine]:
-            signal.pthread_kill(main, signal.SIGINT)
+            raise KeyboardInterrupt
         return read(*arguments)
 
     format = "csr" if work == "sort" else None
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(Lines, "read", interrupted)
         F.sum(0) if work == "sum" else sk.save(out, F, sparse_format=format, overwrite=True)
-    assert len(blocks) < last + 40
+    assert len(blocks) < last + 20
     assert (sorted(tmp_path.iterdir()), out.read_bytes()) == (before, content)
     assert "sparsekit-read" not in str(threading.enumerate())
     assert_same(F.sum(0), matrix.sum(0))
