@@ -94,7 +94,7 @@ def system(backend, monkeypatch, rng):
 def assert_steps_are_scipys(backend, system, method, place, **options):
     A, b, M, packed, r, diagonal = system(place, **options)
     x = backend.zeros(*b.shape, SINGLE)
-    fused = getattr(packed, f"fuse_{method}")(x, r, diagonal, goal=0)
+    fused = packed.fuse(method, x, r, diagonal, goal=0)
     assert place_of(fused) == place
     steps = fused.run(1) + fused.run(5)
     for column, (wanted, got) in enumerate(zip(b, backend.fetch(x), strict=True)):
@@ -157,7 +157,7 @@ def test_two_cycles_of_gmres(backend, system, monkeypatch, place, chunk, jacobi)
 def test_a_launch_ends_soon_after_the_goal_and_x_stays_there(emulated, rng, method):
     A, b = laplacian(8, 8), rng.random((1, 64), SINGLE)
     x, r = emulated.zeros(1, 64, SINGLE), emulated.adopt(b)
-    fused = getattr(emulated.pack(A, SINGLE, "auto"), f"fuse_{method}")(x, r, None, goal=0.01)
+    fused = emulated.pack(A, SINGLE, "auto").fuse(method, x, r, None, goal=0.01)
     with emulator.profile() as counts:
         squares = [step[0][0] for step in fused.run(255)]
     assert squares[-1] <= 1e-4 < min(squares[:-1])
@@ -174,7 +174,7 @@ def test_a_launch_ends_soon_after_a_breakdown_of_one_column(emulated, method):
         emulated.zeros(2, 4, SINGLE),
         emulated.adopt(np.array([[1, 0, 0, 0], [0, 1, 1, 1]], SINGLE)),
     )
-    fused = getattr(emulated.pack(A, SINGLE, "auto"), f"fuse_{method}")(x, r, None, goal=1e-4)
+    fused = emulated.pack(A, SINGLE, "auto").fuse(method, x, r, None, goal=1e-4)
     with emulator.profile() as counts:
         steps = fused.run(255)
     assert len(steps) == 3
@@ -207,7 +207,7 @@ def one_step(backend, A, asked, method):
         steps = fused.run(1)
         x = fused.solution(least_squares(norms, steps, 0)[None])
     else:
-        fused = getattr(packed, f"fuse_{method}")(x, r, diagonal, goal=0)
+        fused = packed.fuse(method, x, r, diagonal, goal=0)
         fused.run(1)
     np.testing.assert_allclose(backend.fetch(x), 0.5, rtol=1e-4)
     return place_of(fused)
