@@ -39,7 +39,8 @@ def load(
     ----------
     path : path or h5py.Group
     name : str, optional
-        Which matrix or vector to read. Needed only if the file has several and no main one.
+        Which matrix or vector to read. Needed only if the file has several and no main one, such
+        as AnnData's ``X``. Vectors beside a sparse matrix do not count; a nameless one is ``"/"``.
     orientation : {"csr", "csc"}, optional
         For a square matrix kept as bare ``data``, ``indices`` and ``indptr``, which do not tell.
     shape : (int, int), optional

@@ -58,7 +58,8 @@ def save(
     A : sparse matrix, streamed matrix, Operator, tensor or array_like
         Any sparse matrix, or a dense array of one or two dimensions, on any device. In HDF5,
         entries are sorted and duplicates are summed; `A` itself is never changed. A streamed
-        matrix goes to HDF5 or Matrix Market in blocks, and to AnnData with its labels.
+        matrix goes to HDF5 or Matrix Market in blocks, and to AnnData with its labels. An
+        Operator is written as its ``to_scipy()``, so one packed in blocks has their zeros.
     name : str, optional
         The place in an HDF5 file. By default the root, or ``"X"`` for AnnData.
     format : {"binsparse", "anndata", "matrix-market", "npz", "npy", "text"}, optional

@@ -31,6 +31,7 @@ class StreamedMatrix:
     It is a linear operator to `solve` and to SciPy. Indexing by ``F[rows]``, ``F[:, columns]`` or
     a slice on one axis and anything on the other returns a `CSRMatrix`; an integer keeps its axis.
     `select`, `scale`, `log1p`, `astype` and `T` read nothing, and give a streamed matrix again.
+    Duplicate entries are summed first. `scale` and `log1p` promote to float32 at least.
 
     Attributes
     ----------
@@ -242,7 +243,8 @@ def concatenate(matrices: Iterable[StreamedMatrix]) -> StreamedMatrix:
     Returns
     -------
     StreamedMatrix
-        Closing it closes them all.
+        Closing it closes them all. Its row labels may repeat. Saved to AnnData, its ``obs`` has
+        the columns of all the files, and its ``var`` those on which they agree.
 
     Raises
     ------

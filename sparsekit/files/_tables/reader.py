@@ -1,4 +1,4 @@
-"""A table as a container of one dense matrix. docs/files.md states the rules."""
+"""A table as a container of one dense matrix. docs/reference/files.md states the rules."""
 
 import re
 from collections.abc import Iterator
