@@ -47,6 +47,10 @@ class Transform(ABC):
         """The residuals at which the problem's own meet `rtol`."""
         return rtol * abs(theta)
 
+    def floor(self, theta: np.ndarray) -> float:
+        """The residual below which a run would only chase the products' rounding."""
+        return float(self.noise * abs(theta).max())
+
 
 def basis_size(k: int, width: int) -> int:
     """The vectors at which a run restarts."""
@@ -95,7 +99,7 @@ class Lanczos(Method):
             residuals = np.linalg.norm(tails, axis=0)
             order, count, needed = _rank(op.of_theta, theta, residuals, known)
             apart = resolution(theta[order[: self.wanted.k + b]], rtol)
-            goals = op.tolerances(theta, rtol / 2).clip(max=apart).clip(op.noise * abs(theta).max())
+            goals = op.tolerances(theta, rtol / 2).clip(max=apart).clip(op.floor(theta))
             worst = float((residuals / abs(theta))[needed].max(initial=0))
             if (is_done := (residuals <= goals)[needed].all()) or is_over:
                 best = order[:count]

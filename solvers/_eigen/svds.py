@@ -4,7 +4,8 @@ Only the shorter side has a Krylov basis. Squaring would hide singular values fa
 but the driver finds those in a later run, and the values come from an SVD of `A V`.
 """
 
-from contextlib import nullcontext
+import math
+from contextlib import nullcontext, suppress
 from typing import Any, Final
 
 import numpy as np
@@ -32,7 +33,7 @@ from .driver import AIM, Outcome, Pairs, Problem, search
 from .eigsh import phases
 from .lanczos import Lanczos, Transform, has_room
 from .result import SvdResult
-from .space import EPS, Space
+from .space import EPS, SearchError, Space
 from .wanted import Wanted
 
 # Eight doubles fill a cache line, so a product with them costs little more than with one.
@@ -102,16 +103,33 @@ def svds(
             matrix = Centred(matrix)
             mean, offset = backend.to_host(matrix.means).copy(), m**0.5 * norm(matrix.means)
             mean = scale_by(mean, -matrix.power).astype(matrix.given)
-        problem = _Triplets(matrix if m >= n else Adjoint(matrix), backend, offset, is_streamed)
+        tall = matrix if m >= n else Adjoint(matrix)
+        problem = _Triplets(tall, backend, offset, is_streamed, monitor.rtol)
         pairs, status, name = _search(problem, k, monitor)
         residuals = problem.relative_residuals(pairs)
         s = scale_by(pairs.values, -matrix.power).astype(np.finfo(matrix.given).dtype)
     partners = problem.long.empty(0) if pairs.partners is None else pairs.partners
-    left, right = map(backend.fetch, (partners, pairs.vectors)[:: 1 if m >= n else -1])
-    turns = phases(right)[:, None]
-    left *= turns
-    U, Vh = left.astype(matrix.given, copy=False).T, (right * turns).conj().astype(matrix.given)
+    sides = [*map(backend.fetch, (partners, pairs.vectors)[:: 1 if m >= n else -1])]
+    del pairs, partners
+    turns = phases(sides[1])[:, None]
+    sides[0] *= turns
+    sides[1] *= turns
+    Vh, U = _rounded(sides.pop(), matrix.given).conj(), _rounded(sides.pop(), matrix.given).T
     return SvdResult(residuals, status, monitor.steps, name, U, s, Vh, mean)._checked(check)
+
+
+def _rounded(vectors: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`vectors.astype(dtype)` in their own memory, since long ones are the largest thing held."""
+    memory, (k, n) = vectors.base, vectors.shape
+    fills_it = isinstance(memory, np.ndarray) and memory.nbytes == vectors.nbytes
+    if dtype == vectors.dtype or memory is None or not (fills_it and vectors.flags.c_contiguous):
+        return vectors.astype(dtype, copy=False)
+    for j in range(k):
+        memory.ravel("K").view(dtype)[j * n : (j + 1) * n] = vectors[j].astype(dtype)
+    del vectors
+    with suppress(ValueError):  # NumPy shrinks an array only if nothing else refers to it.
+        memory.resize((memory.size + 1) // 2)
+    return np.asarray(memory.ravel("K").view(dtype)[: k * n].reshape(k, n))
 
 
 def _search(problem: "_Triplets", k: int, monitor: Monitor) -> Outcome:
@@ -127,13 +145,10 @@ def _search(problem: "_Triplets", k: int, monitor: Monitor) -> Outcome:
 
     if squared := problem.A.squared(False):
         problem.is_lean = True
-        pairs, status, _ = outcome = by(squared)
-        # Residuals cannot show that a vector is missing, for which rounding has put in another.
-        noise = (AIM + EPS * problem.long.n**0.5) * problem.size**2
-        is_sure = status is Status.CONVERGED and noise <= monitor.rtol * pairs.values[-1] ** 2
-        if is_sure or monitor.is_spent:
-            return outcome if is_sure else outcome._replace(status=Status.ITERATION_LIMIT)
-        del pairs, outcome
+        outcome = by(squared)
+        if outcome.status is Status.CONVERGED or (monitor.is_spent and len(outcome.pairs.values)):
+            return outcome
+        del outcome
         problem.is_lean = False
     return by(problem.A.multiply_gram)
 
@@ -142,15 +157,21 @@ class _Triplets(Problem):
     """Those of a tall `A`, from whose products something of size `offset` has been cancelled."""
 
     def __init__(
-        self, A: Rectangular, backend: BlockBackend, offset: float, is_streamed: bool
+        self, A: Rectangular, backend: BlockBackend, offset: float, is_streamed: bool, rtol: float
     ) -> None:
         super().__init__(Space(backend, A.shape[1], A.dtype), A.asymmetry)
         self.A, self.long, self.size = A, Space(backend, A.shape[0], A.dtype), offset
-        self.is_streamed, self.is_lean = is_streamed, False
-        """While lean, steps hold no long block, and `A V` becomes `U` in place.
+        self._rtol, self.is_streamed, self.is_lean = rtol, is_streamed, False
+        """While lean, steps use `A.squared` and hold no long block, and `A V` becomes `U` in place.
 
-        `A v − s u` is then only rounding, unless `s` is too small for a squared matrix anyway.
+        `A v − s u` is then about `EPS * size`. For any `s` that is accepted, that is far within the
+        tolerance, so it is not measured.
         """
+
+    @property
+    def squaring_error(self) -> float:
+        """What the steps' rounding may add to `s²` beyond that of true products."""
+        return (AIM + EPS * math.sqrt(self.long.n)) * self.size**2 if self.is_lean else 0
 
     def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
         space, long = self.space, self.long
@@ -159,6 +180,10 @@ class _Triplets(Problem):
         U = images if self.is_lean else long.join(images)
         left, s, right = np.linalg.svd(long.orthonormalise(U, 0))
         left, s, right = left[:, : wanted.k], s[: wanted.k], right[: wanted.k].conj().T
+        self.size = max(self.size, s[0])
+        # Residuals cannot show that a vector is missing, for which rounding has put in another.
+        if self.squaring_error > self._rtol * s[-1] ** 2:
+            raise SearchError(Status.STAGNATED)
         long.backend.combine(U[: len(s)], U, left)
         U, V, residuals = U[: len(s)], space.combined(vectors, right), np.zeros(len(s))
         if not self.is_lean:
@@ -167,7 +192,6 @@ class _Triplets(Problem):
         del images
         backs = self._images(self.A.multiply_adjoint, U, space)
         residuals = np.maximum(residuals, space.misses(backs, s, V))
-        self.size = max(self.size, s[0])
         return Pairs(s, V, residuals, np.full(len(s), self.size), U)
 
     def _images(self, multiply: Product, vectors: Array, space: Space) -> Array:
@@ -201,3 +225,6 @@ class _Gram(Transform):
         # The residual of θ is s times that of s.
         noise = AIM * self._problem.size
         return np.asarray(np.maximum(rtol * abs(theta), noise * (abs(theta) ** 0.5 + noise)))
+
+    def floor(self, theta: np.ndarray) -> float:
+        return max(super().floor(theta), self._problem.squaring_error)

@@ -1,5 +1,7 @@
 """`svds` and `lstsq` on streamed matrices, against LAPACK, and how often they read the file."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -75,6 +77,32 @@ def test_a_constant_column_does_not_pass_for_a_component(counted, rng):
         D[:, 0] = constant
         found = counted(sk.svds, sp.csr_array(D), 2, center=True)[0]
         assert_allclose(found.s, np.linalg.svd(D[:, 1:])[1][:2], rtol=1e-3)
+
+
+@pytest.mark.parametrize("mean", [1e3, 1e6])
+def test_a_square_that_drowns_in_the_means_is_soon_given_up(counted, rng, mean):
+    D = mean + 1e-3 * rng.normal(size=(300, 150)) * np.geomspace(1, 1e-3, 150)
+    result, passes = counted(sk.svds, sp.csr_array(D), 3, center=True, maxiter=50)
+    assert_allclose(result.s, np.linalg.svd(D - D.mean(0))[1][:3], rtol=1e-5)
+    assert passes < 30
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_long_vectors_are_rounded_in_their_own_memory(counted, rng, is_wide):
+    A = random_matrix(rng, (20_001, 30), "f4", density=0.05)
+    A = A.T if is_wide else A
+    counted(sk.svds, A, 25)  # loads the kernels
+    tracemalloc.start()
+    result = counted(sk.svds, A, 25, max_memory=0.2)[0]
+    held, peak = np.array(tracemalloc.get_traced_memory()) / (20_001 * 25 * A.dtype.itemsize)
+    tracemalloc.stop()
+    assert_components(result, A.toarray().astype(float), rtol=2e-7)
+    assert (result.U.dtype, held < 1.2, peak < 2.6) == ("f4", True, True)
+
+
+def test_single_precision_complex_vectors(counted, rng):
+    A = random_matrix(rng, (61, 15), "c8")
+    assert_components(counted(sk.svds, A, 3)[0], A.toarray().astype(complex), rtol=2e-7)
 
 
 def test_extreme_values(counted, rng):
