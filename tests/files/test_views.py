@@ -151,6 +151,11 @@ def test_steps_promote_as_numpy_does_and_keep_their_own_factors(opened):
     assert_same(sk.concatenate([F, view])[:], np.array([[1, 2], [0, 3], [0.1, 6], [0, 9]]))
 
 
+def test_a_pattern_takes_steps(opened):
+    F = opened(sp.csr_array([[True, False], [True, True]]))
+    assert_same(F.scale(rows=[2.0, 3.0])[:], np.array([[2.0, 0], [3, 3]]))
+
+
 def test_nothing_selected(opened, tmp_path):
     F = opened(sp.csc_array(np.ones((3, 4))))
     for number, view in enumerate([F.select(rows=[]), F.select(columns=np.zeros(4, bool))]):

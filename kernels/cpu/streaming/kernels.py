@@ -72,14 +72,12 @@ def keep_columns(
 
 
 @compiled
-def scale(
-    data: Buffer, indices: Buffer, pointers: Buffer, factors: Buffer, by_row: bool, out: Buffer
-) -> None:
-    """`out` = each value times the factor of its row, or of its column."""
-    values, columns, by, target = raw((data, indices, factors, out))
+def scale(data: Buffer, indices: Buffer, pointers: Buffer, factors: Buffer, by_row: bool) -> None:
+    """Multiply each value by the factor of its row, or of its column."""
+    values, columns, by = raw((data, indices, factors))
     for row in range(len(pointers) - 1):
         for entry in range(pointers[row], pointers[row + 1]):
-            target[entry] = values[entry] * by[row if by_row else columns[entry]]
+            values[entry] *= by[row if by_row else columns[entry]]
 
 
 @operation(lambda scalars, like: like)

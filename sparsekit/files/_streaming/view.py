@@ -103,15 +103,12 @@ class Tile:
             block = Block.of(block.matrix(size(self.minor.source))[copies])
         values, indices, pointers = block
         for dtype, function, factors, by_line in self.steps:
-            out = values if values.dtype == dtype else np.empty(len(values), dtype)
+            values = values.astype(dtype, copy=False)
             if factors is not None:
                 factors = factors[part] if by_line else factors
-                kernels.scale(values, indices, pointers, factors, by_line, out)
+                kernels.scale(values, indices, pointers, factors, by_line)
             elif function:
-                function(values, out=out, dtype=dtype)
-            else:
-                out[:] = values
-            values = out
+                function(values, out=values)
         if not is_in_place:
             index = np.promote_types(indices.dtype, index_dtype(width))
             indices = take(self.minor.target, indices.astype(index, copy=False))
