@@ -73,7 +73,7 @@ class Destination:
         self._check_options()
 
     def leave_out(self, labels: Labels) -> None:
-        if labels.are_named:
+        if labels.are_named or (table := labels.read_table()).columns or table.left_out:
             self.left_out += ["the labels"]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:

@@ -95,12 +95,14 @@ def save(
     array([2., 2., 2., 2.])
     """
     destination = Destination(path, name, format, compression, checksum, metadata, overwrite)
-    for place, arrays in {"obsm": obsm, "varm": varm}.items():
-        for key, array in (arrays or {}).items():
-            where = normal_name(f"{place}/{key}")
-            destination.companions[where] = as_dense(where, on_host(where, array))
     if isinstance(A, StreamedMatrix):
         destination.labels = A._labels
+    for axis, (place, arrays) in enumerate({"obsm": obsm, "varm": varm}.items()):
+        for key, array in (arrays or {}).items():
+            where = normal_name(f"{place}/{key}")
+            if destination.labels:
+                destination.labels[axis].check_order(where, array)
+            destination.companions[where] = as_dense(where, on_host(where, array))
     write(destination, A, sparse_format)
     if destination.left_out:
         left_out = ", ".join(dict.fromkeys(destination.left_out))

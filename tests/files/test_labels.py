@@ -139,6 +139,69 @@ def test_labels_are_never_dropped_or_crossed_silently(monkeypatch):
         _ = F.row_labels
 
 
+def test_categories_that_a_selection_empties_go():
+    with sk.open("cells.h5ad") as F:
+        sk.save("out.h5ad", F.select([0, 2]))
+    assert_same_cells("out.h5ad", cells()[[0, 2]].copy())
+
+
+def test_concatenation_changes_no_annotation():
+    large = [2**60 + 1, 2**60 + 2, 2**60 + 3]
+    frames = [
+        pd.DataFrame({"id": large, "lane": [1, 2, 3], "kind": pd.Categorical([9, None, 10])}),
+        pd.DataFrame({"lane": ["a", "b", "c"], "kind": pd.Categorical([2, 2, 9])}),
+        pd.DataFrame({"barcode": ["x", "y", "z"]}),
+    ]
+    for number, frame in enumerate(frames):
+        frame.index = pd.Index(CELLS, name=None if number else "barcode")
+        anndata.AnnData(COUNTS, frame).write_h5ad(f"{number}.h5ad")
+    with sk.concatenate(sk.open(f"{number}.h5ad") for number in range(3)) as F:
+        sk.save("out.h5ad", F)
+    with h5py.File("out.h5ad") as file:
+        obs = anndata.io.read_elem(file["obs"])
+    assert obs["kind"].cat.categories.tolist() == [9, 10, 2]
+    assert obs.astype(object).where(obs.notna(), None).to_dict("list") == {
+        "id": large + [None] * 6,
+        "lane": [*"123abc", None, None, None],
+        "kind": [9, None, 10, 2, 2, 9, None, None, None],
+        "barcode": [None] * 6 + [*"xyz"],
+    }
+
+
+def test_rows_that_are_only_numbered_keep_their_annotations():
+    data = anndata.AnnData(sp.csr_matrix(COUNTS), {"total": COUNTS.sum(1)})
+    data.write_h5ad("numbered.h5ad")
+    data.obs["total"] = data.obs["total"].values[::-1]
+    data.write_h5ad("other.h5ad")
+    with sk.open("numbered.h5ad") as F:
+        sk.save("last.h5ad", F.select([1, 2]))
+        for path, view, message in [
+            ("numbered.h5ad", F.select([2, 0, 1]), "labels differ"),
+            ("last.h5ad", F.select([0, 1]), "labels differ"),
+            ("other.h5ad", F, "its column 'total' differs"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                sk.save(path, view, overwrite=True)
+        sk.save("numbered.h5ad", F.log1p(), overwrite=True)
+        with pytest.warns(UserWarning, match="without obs/total$"):
+            sk.save("cells.h5ad", F, "layers/more")
+        with pytest.warns(UserWarning, match="without the labels"):
+            sk.save("out.h5", F)
+
+
+def test_pandas_objects_in_another_order_are_refused():
+    obs = cells().obs
+    with sk.open("cells.h5ad") as F:
+        for use in (
+            lambda frame: F.select(rows=frame["donor"] == "a"),
+            lambda frame: F.scale(rows=frame["kept"]),
+            lambda frame: sk.save("out.h5ad", F, obsm={"kept": frame[["kept"]]}),
+        ):
+            with pytest.raises(ValueError, match="labels in another order"):
+                use(obs.sort_values("donor", ascending=False))
+            use(obs)
+
+
 def test_frames_lead_to_no_other_file():
     with h5py.File("secret.h5", "w") as secret, h5py.File("cells.h5ad", "a") as file:
         secret["kept"] = [7, 8, 9]

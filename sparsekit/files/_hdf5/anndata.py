@@ -1,14 +1,15 @@
 """What makes an HDF5 file an AnnData object, around the matrices in it."""
 
+from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ..._core.extras import require
-from .._labels import Labels, is_numbering
+from .._labels import Labels, joined
 from .draft import Draft
-from .frames import ALIGNMENT, MAPPINGS, frame_length, read_names
+from .frames import ALIGNMENT, MAPPINGS, frame_length, read_names, read_table
 from .node import Node, is_anndata
 
 _NAMES_AT_ONCE = 1 << 16
@@ -68,15 +69,10 @@ def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -
                 f"the shape is {shape} and the file's {frame!r} has {length:,} rows; expected "
                 f"{name!r} to match it. Write a new file, or use a name under 'uns'"
             )
-        elif given.are_named:
-            names = read_names(root, frame, extent)
-            if names is None or is_numbering(names):
-                draft.destination.leave_out(given)
-            elif not np.array_equal(names, given.names):  # type: ignore[arg-type]
-                raise ValueError(
-                    f"the matrix's labels differ from the file's {frame!r}; expected the same, in "
-                    "the same order. Select them by name, or write a new file"
-                )
+        else:
+            where = root, frame, extent
+            own = Labels(extent, partial(read_names, *where), partial(read_table, *where))
+            draft.destination.left_out += joined(given, own, frame)
 
 
 def _write_frame(draft: Draft, name: str, labels: Labels) -> None:

@@ -25,6 +25,7 @@ def as_positions(key: Any, labels: Labels, axis: str) -> Positions:
         return compact(np.arange(picked.start, picked.stop, picked.step))
     given = np.atleast_1d(key)
     if given.dtype.kind == "b" and given.shape == (extent,):
+        labels.check_order(f"{axis}s", key)
         return compact(np.flatnonzero(given))
     if given.ndim == 1 and given.size and all(isinstance(item, str) for item in given):
         return compact(labels.find(as_text(given), axis))
@@ -40,9 +41,10 @@ def as_positions(key: Any, labels: Labels, axis: str) -> Positions:
     return compact(np.where(positions < 0, positions + extent, positions))
 
 
-def as_factors(given: Any, extent: int, axis: str, dtype: np.dtype) -> Array:
+def as_factors(given: Any, labels: Labels, axis: str, dtype: np.dtype) -> Array:
     """A copy with one for each row or column, in the type of their products with `dtype`."""
-    factors = as_array(f"{axis}s", given)
+    factors, extent = as_array(f"{axis}s", given), labels.size
+    labels.check_order(f"{axis}s", given)
     if factors.shape not in ((), (extent,)):
         raise ValueError(f"{axis}s has shape {factors.shape}; expected a number, or {extent:,}")
     dtype = floating(np.result_type(dtype, given if np.isscalar(given) else factors))

@@ -116,7 +116,7 @@ class StreamedMatrix:
         view = self._view
         for axis, given in enumerate((rows, columns)):
             if given is not None:
-                factors = as_factors(given, self.shape[axis], AXES[axis], view.dtype)
+                factors = as_factors(given, self._labels[axis], AXES[axis], view.dtype)
                 view = view.then(Step(factors.dtype, factors=factors), axis)
         return StreamedMatrix(view, self._labels)
 
