@@ -1,8 +1,8 @@
 """Rigorous screening of two-electron integrals, and faster PySCF calculations from it."""
 
+from ._accelerate import accelerate
 from ._bounds import schwarz_bounds
 from ._plan import Plan, plan
-from ._pyscf.accelerate import accelerate
 from ._spmm import screened_spmm
 from ._store.coulomb import Coulomb
 from ._store.store import Store, load

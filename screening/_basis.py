@@ -91,10 +91,8 @@ class Basis:
     ) -> "Basis":
         """Every J and K asks, and for a small molecule the answer would cost as much as they do."""
         atm = np.frombuffer(atm_bytes, np.int32).reshape(-1, _ATM_SLOTS)
-        bas, env = (
-            np.frombuffer(bas_bytes, np.int32).reshape(-1, _BAS_SLOTS),
-            np.frombuffer(env_bytes),
-        )
+        bas = np.frombuffer(bas_bytes, np.int32).reshape(-1, _BAS_SLOTS)
+        env = np.frombuffer(env_bytes)
         kinds = bas[:, _ANG_OF : _NCTR_OF + 1].astype(np.int32)
         angular, primitives, contractions = kinds.T
         highest = _HIGHEST_SHORT_RANGE if omega < 0 else _HIGHEST_ANGULAR

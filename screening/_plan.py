@@ -218,7 +218,7 @@ class Plan:
                 "this plan was made from an array of bounds, so it cannot evaluate integrals; make "
                 "it from a molecule, or hand quartets() to your own integral code"
             )
-        return evaluate(self._basis, self._bounds, self._pairs, self._level, budget, progress)
+        return evaluate(self._basis, self._pairs, self._level, budget, progress)
 
     def __repr__(self) -> str:
         at_most = "" if self._weights is None else "at most "

@@ -26,13 +26,16 @@ _LOWEST_PIVOT: Final = 1e-3
 
 
 class Pairs:
-    """The shell pairs (i >= j) with a quartet above `threshold`, by falling bound."""
+    """The shell pairs (i >= j) with a quartet above `threshold`, by falling bound.
+
+    `bounds` has one for each of them, and `matrix` is the whole of `Q`.
+    """
 
     def __init__(self, bounds: NDArray[np.float64], starts: np.ndarray, threshold: float) -> None:
         first, second = np.nonzero(np.tril(bounds * bounds.max() > threshold))
         order = np.argsort(-bounds[first, second], kind="stable")
         first, second, sizes = first[order], second[order], np.diff(starts)
-        self.starts, self.threshold = starts, threshold
+        self.matrix, self.starts, self.threshold = bounds, starts, threshold
         self.shells = np.column_stack([first, second]).astype(np.int32)
         self.bounds: NDArray[np.float64] = bounds[first, second]
         self.offsets = offsets_of(sizes[first] * sizes[second])

@@ -32,9 +32,8 @@ class HostBlocks:
         self._heights = products.n_doubles, len(products) - products.n_doubles
         self._block_nbytes = block_nbytes(products)
         self.nbytes = count * self._block_nbytes
-        resident = (
-            count if self.nbytes <= max(budget, 0) else int(max(budget, 0) // self._block_nbytes)
-        )
+        budget = max(budget, 0)
+        resident = count if self.nbytes <= budget else int(budget // self._block_nbytes)
         self._files: list[Any] = []
         self._tiers = self._in_memory(resident), self._on_disk(count - resident)
 
@@ -47,14 +46,13 @@ class HostBlocks:
         """Set whole rows, which are all of one precision."""
         is_single = first_row >= self._heights[0]
         first_row -= is_single * self._heights[0]
+        rows = slice(first_row, first_row + len(values))
         blocks = values.reshape(len(values), -1, WIDTH).swapaxes(0, 1)
         split = np.split(blocks, [len(self._tiers[0][0])])
         for tier, part in zip(self._tiers, split, strict=True):
             if len(part):
                 target = tier[is_single]
-                target[:, first_row : first_row + len(values)] = part.astype(
-                    target.dtype, copy=False
-                )
+                target[:, rows] = part.astype(target.dtype, copy=False)
 
     def read(self, block: int) -> NDArray[np.float64]:
         """(rows + 1, WIDTH), with zeros in the last row."""
@@ -92,11 +90,10 @@ class HostBlocks:
                     term.add_exchange(block, self._partners, local.buffers, total)
             return J, K
 
-        work = self.nbytes / 8 * (len(packed) + sum(widths))
+        if self.nbytes / 8 * (len(packed) + sum(widths)) <= _WORTH_THREADS:
+            threads = 1
         J, K = np.zeros_like(packed), np.zeros((len(terms), n, n))
-        for parts in in_order(
-            of_block, range(self._count), threads if work > _WORTH_THREADS else 1
-        ):
+        for parts in in_order(of_block, range(self._count), threads):
             J += parts[0]
             K += parts[1]
         for total, each in zip(K, tiled, strict=True):

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsekit._core.extras import require
 from sparsekit._core.progress import progress_bar
+from sparsekit.files._threads import for_each
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.optional import TensorBackend
 from sparsekit.kernels.runtime.blas import serial_blas
@@ -143,8 +144,7 @@ class FittedTensor:
             values = self._blocks.read(block)[:, low - first : high - first]
             np.ascontiguousarray(values.T).take(rows, 1, out[low - start : high - start], "clip")
 
-        for _ in in_order(copy, range(start // WIDTH, -(-stop // WIDTH)), self._threads):
-            pass
+        for_each(copy, range(start // WIDTH, -(-stop // WIDTH)), self._threads)
         return out
 
     def __repr__(self) -> str:

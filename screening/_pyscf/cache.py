@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from sparsekit._core.extras import require
+from pyscf.lib import logger
 
 from .._basis import Basis
 from .._bounds import bounds_of
@@ -94,21 +93,20 @@ class Cache:
         """The store of `mol`, which is built now if there is none that is accurate enough."""
         self.follow(mf)
         basis, threshold = Basis.of(mol, omega), self.threshold_for(mol)
-        logger, store = require("pyscf.lib.logger"), self._stores.get(basis.omega)
+        store = self._stores.get(basis.omega)
         if store and not store._engine.basis.difference(basis):
             if self._is_accurate(store, threshold):
                 return store
             logger.note(mf, "%s is too loose for the tolerances, and is built anew", store)
         del store  # A stale store must be gone before its successor is allocated.
-        bounds = bounds_of(basis)
-        pairs = Pairs(bounds, basis.starts, threshold)
+        pairs = Pairs(bounds_of(basis), basis.starts, threshold)
         if not mf.mol.nbas or basis.difference(Basis.of(mf.mol, basis.omega)):
             # A call for some other molecule is rarely repeated, so it evicts and stores nothing.
-            return evaluate(basis, bounds, pairs, threshold, 0, False)
+            return evaluate(basis, pairs, threshold, 0, False)
         self._stores, self._eri = self._still_of_use(mf, basis.omega), None
         shares = 2 if Exchange.of(mf).omega and not self._stores else 1
         budget = self.budget_for(mf) / shares
-        store = evaluate(basis, bounds, pairs, threshold, budget, self.progress_for(mf))
+        store = evaluate(basis, pairs, threshold, budget, self.progress_for(mf))
         self._stores = {**self._stores, basis.omega: store}
         if store.is_complete:
             logger.info(mf, "%s", store)
@@ -147,7 +145,7 @@ class Cache:
         eri.flags.writeable = False
         self._eri = basis, threshold, eri
         self._make_room(mf, 0)
-        require("pyscf.lib.logger").info(mf, "%.1f MB of integrals expanded for _eri", nbytes / 1e6)
+        logger.info(mf, "%.1f MB of integrals expanded for _eri", nbytes / 1e6)
         return eri
 
     def free_eri(self) -> None:

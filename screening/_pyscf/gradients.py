@@ -3,13 +3,12 @@
 from typing import Any, ClassVar, Final
 
 import numpy as np
-
-from sparsekit._core.extras import require
+from pyscf import lib
 
 from .._basis import Basis
 from .._gradient import two_electron_gradient
 from .functionals import Exchange
-from .mixing import reduce_mixed
+from .mixing import reduce_mixed, without
 
 # The modules whose methods are known to combine J and K as `Exchange` says.
 _KNOWN: Final = {
@@ -34,8 +33,7 @@ class ScreenedGradients:
         mo_occ: Any = None,
         atmlst: Any = None,
     ) -> Any:
-        lib, mf, mol = require("pyscf.lib"), self.base, self.mol
-        plain = lib.view(self, lib.drop_class(type(self), ScreenedGradients))
+        mf, mol, plain = self.base, self.mol, without(self, ScreenedGradients)
         theirs = super().grad_elec  # type: ignore[misc]
         orbitals = mf.mo_coeff if mo_coeff is None else mo_coeff
         dm = np.asarray(mf.make_rdm1(orbitals, mf.mo_occ if mo_occ is None else mo_occ))
@@ -56,15 +54,14 @@ class ScreenedGradients:
         return rest + (gradient if atmlst is None else gradient[list(atmlst)])
 
     def to_gpu(self) -> Any:
-        lib = require("pyscf.lib")
-        return lib.view(self, lib.drop_class(type(self), ScreenedGradients)).to_gpu()
+        return without(self, ScreenedGradients).to_gpu()
 
 
 def screened(gradients: Any) -> Any:
     """`gradients`, with the mixin if it is of a kind that is served."""
     if isinstance(gradients, ScreenedGradients) or not _is_known(gradients):
         return gradients
-    return require("pyscf.lib").set_class(gradients, (ScreenedGradients, type(gradients)))
+    return lib.set_class(gradients, (ScreenedGradients, type(gradients)))
 
 
 def _is_known(gradients: Any) -> bool:

@@ -7,7 +7,7 @@ would, so that the next method finds the memory that it would have found without
 from collections.abc import Callable
 from typing import Any, Final
 
-from sparsekit._core.extras import require
+from pyscf import lib
 
 # Of what the process has left, the SCF itself gets this share and so many matrices, for DIIS and
 # the eigensolver. DFT cuts its grid into blocks that fit in what remains.
@@ -19,7 +19,7 @@ _NEGLIGIBLE_SHARE: Final = 0.02
 
 def bytes_left(owner: Any) -> float:
     """What the process has left of the `max_memory` of a PySCF object."""
-    return float(1e6 * (owner.max_memory - require("pyscf.lib").current_memory()[0]))
+    return float(1e6 * (owner.max_memory - lib.current_memory()[0]))
 
 
 def budget_of(owner: Any) -> float:
@@ -34,4 +34,4 @@ def make_room(owner: Any, ours: int, pyscfs: int, vacate: Callable[[], None]) ->
         try:
             vacate()
         except OSError as error:  # The next method may well manage, and the result is not lost.
-            require("pyscf.lib.logger").warn(owner, "the integrals stay in memory: %s", error)
+            lib.logger.warn(owner, "the integrals stay in memory: %s", error)

@@ -1,8 +1,13 @@
-"""Pickling the classes that PySCF makes at run time, by mixing."""
+"""Unmixing and pickling the classes that PySCF makes at run time."""
 
 from typing import Any
 
-from sparsekit._core.extras import require
+from pyscf import lib
+
+
+def without(instance: Any, mixin: type) -> Any:
+    """A shallow copy, whose class lacks `mixin`."""
+    return lib.view(instance, lib.drop_class(type(instance), mixin))
 
 
 def reduce_mixed(instance: Any, protocol: object) -> tuple[Any, ...]:
@@ -21,7 +26,7 @@ def _mixed(recipe: Any) -> Any:
     if isinstance(recipe, type):
         return recipe
     name, bases = recipe
-    return require("pyscf.lib").make_class(tuple(map(_mixed, bases)), name)
+    return lib.make_class(tuple(map(_mixed, bases)), name)
 
 
 def _blank(recipe: Any) -> Any:

@@ -10,14 +10,14 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from sparsekit._core.extras import require
+from pyscf import lib
 
 
 def carry_over(original: Any, copy: Any) -> None:
     """Make the patches on `copy` refer to it, wherever they referred to `original`."""
     for name, value in vars(original).items():
         # PySCF's own parts, such as a wrapped scanner, are objects that it copies or shares itself.
-        if callable(value) and not isinstance(value, require("pyscf.lib").StreamObject):
+        if callable(value) and not isinstance(value, lib.StreamObject):
             vars(copy)[name] = _Rebinding(original, copy, name).of(value)
 
 

@@ -3,8 +3,7 @@
 from typing import Any, Final
 
 import numpy as np
-
-from sparsekit._core.extras import require
+from pyscf import gto, scf
 
 # By the names of classes, so that modules need not be imported only to be refused.
 _REFUSED: Final = {
@@ -24,7 +23,7 @@ _FITTING_ROUNDING: Final = 1e-8
 
 
 def check_served(mf: Any) -> None:
-    if not isinstance(mf, require("pyscf.scf.hf").SCF):
+    if not isinstance(mf, scf.hf.SCF):
         raise TypeError(
             f"mf is a {type(mf).__name__}; expected a PySCF mean-field object, such as scf.RHF(mol)"
         )
@@ -39,7 +38,7 @@ def refusal(mf: Any) -> str | None:
             return reason
     if "get_jk" in vars(mf):
         return "a get_jk that was assigned to it, which screening would bypass"
-    if getattr(mf.mol.intor, "__func__", None) is not require("pyscf.gto").Mole.intor:
+    if getattr(mf.mol.intor, "__func__", None) is not gto.Mole.intor:
         return "a molecule with its own intor, which screening would bypass"
     for name, cls in classes.items():
         if "get_jk" in vars(cls) and name not in _KNOWN_GET_JK:
@@ -50,7 +49,9 @@ def refusal(mf: Any) -> str | None:
 
 
 def is_plain_fitting(with_df: Any) -> bool:
-    return _name(type(with_df)) in _KNOWN_FITTING and not any(map(callable, _methods(with_df)))
+    """Whether it is of a known class, and no method was assigned to the object itself."""
+    overrides = (value for name, value in vars(with_df).items() if hasattr(type(with_df), name))
+    return _name(type(with_df)) in _KNOWN_FITTING and not any(map(callable, overrides))
 
 
 def check_own_eri(eri: Any, mf: Any) -> None:
@@ -62,7 +63,7 @@ def check_own_eri(eri: Any, mf: Any) -> None:
         given, store = mf.stores, mf._screening.store_for(mf, mf.mol)
         if not (store.is_complete or given):
             mf._screening.clear()  # There may be room for more once `eri` is freed.
-        theirs = require("pyscf.scf.hf").dot_eri_dm(eri, probe, 0)
+        theirs = scf.hf.dot_eri_dm(eri, probe, 0)
         if np.abs(np.subtract(theirs, store.get_jk(probe))).max() <= store.error_bound(probe):
             return
     raise _not_its_own("_eri")
@@ -87,11 +88,6 @@ def _not_its_own(name: str) -> Exception:
         f"cannot accelerate this object: its {name} holds integrals that are not those of its "
         "molecule. If they are left over from another geometry or basis, call mf.reset() first"
     )
-
-
-def _methods(with_df: Any) -> list[Any]:
-    """Those that were assigned to the object itself."""
-    return [value for name, value in vars(with_df).items() if hasattr(type(with_df), name)]
 
 
 def _probe(n: int) -> Any:

@@ -4,6 +4,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from pyscf import lib
+from pyscf.lib import logger
+from pyscf.scf import ghf
 
 from sparsekit._core.extras import require
 
@@ -12,12 +15,11 @@ from .._fitting.tensor import FittedTensor
 from .._store.store import Store
 from . import gradients, patches, refusals
 from .cache import Cache, Settings
+from .fitting import ScreenedDF
 from .functionals import Exchange
-from .mixing import reduce_mixed
+from .mixing import reduce_mixed, without
 
 if TYPE_CHECKING:
-    from .fitting import ScreenedDF
-
     # Whichever PySCF class follows in the mixture.
     _MeanField = Any
 else:
@@ -74,8 +76,7 @@ class Screened(_MeanField):  # type: ignore[misc]
 
     def undo_screening(self) -> Any:
         """Return a copy that uses PySCF's own J and K again."""
-        lib = require("pyscf.lib")
-        plain = lib.view(self, lib.drop_class(type(self), Screened))
+        plain = without(self, Screened)
         vars(plain).pop("_screening", None)
         for name in "_scf", "with_df":
             if hasattr(part := vars(plain).get(name), "undo_screening"):
@@ -140,7 +141,6 @@ class Screened(_MeanField):  # type: ignore[misc]
         return super().dump_flags(verbose)
 
     def _finalize(self) -> Any:
-        logger = require("pyscf.lib.logger")
         result = super()._finalize()
         if self.verbose >= logger.NOTE and (self.stores or self.tensors):
             bound = self.energy_error_bound()
@@ -186,7 +186,6 @@ class Screened(_MeanField):  # type: ignore[misc]
                 f"device is {device!r}, where only fitted J and K are built; call density_fit(), "
                 "or leave device out"
             )
-        logger = require("pyscf.lib.logger")
         started = logger.process_clock(), logger.perf_counter()
         store = self._screening.store_for(self, mol, omega)
         if self.istype("GHF"):
@@ -217,16 +216,14 @@ class Screened(_MeanField):  # type: ignore[misc]
         store, calls = self._screening.store_for(self, self.mol, omega), self.cycles + 2
         return store._losses(sizes, calls).in_energy(coulomb, exchange)
 
-    def _screened_fit(self) -> "ScreenedDF | None":
-        fit: Any = vars(self).get("with_df")
-        return fit if hasattr(fit, "undo_screening") else None
+    def _screened_fit(self) -> ScreenedDF | None:
+        fit = vars(self).get("with_df")
+        return fit if isinstance(fit, ScreenedDF) else None
 
     def _screen_fitting(self) -> None:
         """Screen a `with_df` that has come since `accelerate`."""
         fit = vars(self).get("with_df")
         if fit and not self._screened_fit() and refusals.is_plain_fitting(fit):
-            from .fitting import ScreenedDF
-
             self.with_df = ScreenedDF.replacing(fit, self._screening)
 
 
@@ -235,7 +232,7 @@ def screened(mf: Any, cache: Cache) -> Any:
     copy = mf.copy()
     patches.carry_over(mf, copy)
     if not isinstance(mf, Screened):
-        require("pyscf.lib").set_class(copy, (Screened, type(mf)))
+        lib.set_class(copy, (Screened, type(mf)))
     vars(copy).update(_screening=cache, _eri=None, scf_summary=dict(mf.scf_summary))
     if (eri := vars(mf).get("_eri")) is not None:
         refusals.check_own_eri(eri, copy)
@@ -250,8 +247,6 @@ def screened(mf: Any, cache: Cache) -> Any:
 
 
 def _screened_copy(fit: Any, mf: Any) -> Any:
-    from .fitting import ScreenedDF
-
     if getattr(fit, "_screening", None) is mf._screening:
         return fit
     mf._screening.follow(mf)
@@ -271,4 +266,4 @@ def _by_spin_blocks(store: Store, dm: Any, with_j: bool, with_k: bool) -> Any:
     def of_blocks(_mol: Any, blocks: Any, *_: object) -> Any:
         return store.get_jk(blocks, 0, with_j, with_k)
 
-    return require("pyscf.scf.ghf").get_jk(None, dm, 0, with_j, with_k, of_blocks)
+    return ghf.get_jk(None, dm, 0, with_j, with_k, of_blocks)

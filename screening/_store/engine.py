@@ -54,7 +54,9 @@ class Engine:
         self.cuts = pairs.cuts(pairs.threshold)
         self._n, self._rows = int(basis.starts[-1]), pairs.n_panels * LANES
         self._scratch_nbytes = 8 * (basis.scratch_size() + staircase.scratch_size(self._n))
-        self._slots = self._affordable_slots(max(budget / 4, _ALWAYS_AFFORDED))
+        sums_nbytes = 8 * (self._rows + self._n**2)
+        self._slots = _affordable_slots(budget, self._scratch_nbytes + 2 * sums_nbytes)
+        self._density_nbytes = (self._slots + _TEMPORARIES) * sums_nbytes
         # Recomputed integrals serve many densities at once, where a sixteenth of the budget allows.
         self.batch = int(min(max(budget / 16 / self._density_nbytes, 2), 64))
 
@@ -131,26 +133,11 @@ class Engine:
         negligible = min(max(self.pairs.threshold, 1e-30), 1e-10) * _PRIMITIVE_MARGIN
         return Evaluator(self.basis, negligible)
 
-    def _affordable_slots(self, nbytes: float) -> int:
-        """How many tasks are launched at once: two for each thread, if their sums have room."""
-        threads, each = get_num_threads(), self._scratch_nbytes + 2 * self._sums_nbytes
-        if 2 * threads * each <= nbytes:
-            return 2 * threads
-        return min(max(int(nbytes // each), 1), threads)
-
     @property
     def _tasks(self) -> int:
         """How many are launched at once now. Nothing else keeps some of the pool's threads idle."""
         allowed = thread_count()
         return self._slots if allowed == get_num_threads() else min(self._slots, allowed)
-
-    @property
-    def _sums_nbytes(self) -> int:
-        return 8 * (self._rows + self._n**2)
-
-    @property
-    def _density_nbytes(self) -> int:
-        return (self._slots + _TEMPORARIES) * self._sums_nbytes
 
 
 def empty_panels(layout: Layout) -> Panels:
@@ -160,6 +147,12 @@ def empty_panels(layout: Layout) -> Panels:
     return Panels(
         doubles, singles, layout.double_starts, layout.single_starts, layout.first_columns
     )
+
+
+def _affordable_slots(budget: float, each: int) -> int:
+    """How many tasks of `each` bytes are launched at once: two for a thread, if they have room."""
+    threads, fitting = get_num_threads(), max(budget / 4, _ALWAYS_AFFORDED) / each
+    return 2 * threads if fitting >= 2 * threads else min(max(int(fitting), 1), threads)
 
 
 def _turns(wanted: int) -> int:

@@ -37,7 +37,7 @@ The file holds no indices. The place of each integral follows from `Q`, with pro
 import errno
 import os
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,73 +91,67 @@ def write(path: str | os.PathLike[str], header: Header, panels: Panels, overwrit
                 file.create_dataset(name, data=array, **checked)
 
 
-class Reader:
-    """An open file, of a version that is known."""
+def open_file(path: str | os.PathLike[str]) -> Any:
+    """An `h5py.File` to read."""
+    import h5py
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        import h5py
+    source = _as_path(path)
+    source.open("rb").close()  # for the system's own error, if there is one
+    with reading(str(source)):
+        if not is_hdf5(source):
+            raise ValueError("not an HDF5 file; expected one that Store.save wrote")
+        return h5py.File(source, "r")
 
-        source = _as_path(path)
-        self._label = str(source)
-        source.open("rb").close()  # for the system's own error, if there is one
-        with reading(self._label):
-            if not is_hdf5(source):
-                raise ValueError("not an HDF5 file; expected one that Store.save wrote")
-            self._file = h5py.File(source, "r")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def header(self) -> Header:
-        file = self._file
-        with reading(self._label):
-            if str(file.attrs.get("format")) != FORMAT:
-                raise ValueError(
-                    "holds no screened integrals; expected a file that Store.save wrote. Matrices "
-                    "are read by sparsekit.load"
-                )
-            if (version := file.attrs["version"]) != VERSION:
-                raise ValueError(
-                    f"has version {version} of the layout; expected {VERSION}. Upgrade sparsekit"
-                )
-            threshold, level, ceiling, omega, cartesian = file["settings"][...].tolist()
-            centres, kinds, exponents, coefficients = (
-                file["basis"][name][...] for name in _BASIS_ARRAYS
-            )
-            basis = Basis(centres, kinds, exponents, coefficients, bool(cartesian), omega)
-            bounds = bounds_array("bounds", file["bounds"][...])
-            if bounds.shape != (len(kinds),) * 2 or not 0 <= threshold <= level <= ceiling:
-                raise ValueError("its bounds or settings do not fit its basis; write it again")
-        return Header(basis, bounds, threshold, level, ceiling)
-
-    def panels(self, pairs: Pairs, saved: Layout, wanted: Layout) -> Panels:
-        """The integrals of `wanted`, which is `saved`, the file's layout, or a part of it."""
-        panels = empty_panels(wanted)
-        with reading(self._label):
-            source = Panels(
-                self._dataset("doubles", panels.doubles.dtype, saved.double_starts[-1]),
-                self._dataset("singles", panels.singles.dtype, saved.single_starts[-1]),
-                *(saved.double_starts, saved.single_starts, saved.first_columns),
-            )
-            if wanted is saved:
-                for name, values in ("doubles", panels.doubles), ("singles", panels.singles):
-                    if values.size:
-                        self._file[name].read_direct(values)
-            else:
-                _copy_band(source, panels, *map(pairs.row_lengths, wanted.band))
-        return panels
-
-    def _dataset(self, name: str, dtype: np.dtype, size: int) -> Any:
-        dataset = self._file[name]
-        if dataset.shape != (size,) or dataset.dtype.char != dtype.char:
+def read_header(file: Any) -> Header:
+    """Refuses a file that is no store, or of a version that is not known."""
+    with reading(file.filename):
+        if str(file.attrs.get("format")) != FORMAT:
             raise ValueError(
-                f"{name} is {dataset.dtype} of shape {dataset.shape}; expected {size} of {dtype}. "
-                "Write the file again"
+                "holds no screened integrals; expected a file that Store.save wrote. Matrices "
+                "are read by sparsekit.load"
             )
-        return dataset
+        if (version := file.attrs["version"]) != VERSION:
+            raise ValueError(
+                f"has version {version} of the layout; expected {VERSION}. Upgrade sparsekit"
+            )
+        threshold, level, ceiling, omega, cartesian = file["settings"][...].tolist()
+        centres, kinds, exponents, coefficients = (
+            file["basis"][name][...] for name in _BASIS_ARRAYS
+        )
+        basis = Basis(centres, kinds, exponents, coefficients, bool(cartesian), omega)
+        bounds = bounds_array("bounds", file["bounds"][...])
+        if bounds.shape != (len(kinds),) * 2 or not 0 <= threshold <= level <= ceiling:
+            raise ValueError("its bounds or settings do not fit its basis; write it again")
+    return Header(basis, bounds, threshold, level, ceiling)
+
+
+def read_panels(file: Any, pairs: Pairs, saved: Layout, wanted: Layout) -> Panels:
+    """The integrals of `wanted`, which is `saved`, the file's layout, or a part of it."""
+    panels = empty_panels(wanted)
+    with reading(file.filename):
+        source = Panels(
+            _dataset(file, "doubles", panels.doubles.dtype, saved.double_starts[-1]),
+            _dataset(file, "singles", panels.singles.dtype, saved.single_starts[-1]),
+            *(saved.double_starts, saved.single_starts, saved.first_columns),
+        )
+        if wanted is saved:
+            for name, values in ("doubles", panels.doubles), ("singles", panels.singles):
+                if values.size:
+                    file[name].read_direct(values)
+        else:
+            _copy_band(source, panels, *map(pairs.row_lengths, wanted.band))
+    return panels
+
+
+def _dataset(file: Any, name: str, dtype: np.dtype, size: int) -> Any:
+    dataset = file[name]
+    if dataset.shape != (size,) or dataset.dtype.char != dtype.char:
+        raise ValueError(
+            f"{name} is {dataset.dtype} of shape {dataset.shape}; expected {size} of {dtype}. "
+            "Write the file again"
+        )
+    return dataset
 
 
 def _copy_band(source: Panels, target: Panels, starts: np.ndarray, stops: np.ndarray) -> None:

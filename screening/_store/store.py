@@ -45,10 +45,8 @@ class Store:
            [0.889, 1.345]])
     """
 
-    def __init__(
-        self, engine: Engine, bounds: NDArray[np.float64], layout: Layout, panels: Panels
-    ) -> None:
-        self._engine, self._bounds, self._layout, self._panels = engine, bounds, layout, panels
+    def __init__(self, engine: Engine, layout: Layout, panels: Panels) -> None:
+        self._engine, self._layout, self._panels = engine, layout, panels
         self._is_paged_out = False
 
     @property
@@ -177,7 +175,7 @@ class Store:
             Whether to replace an existing file. Otherwise one raises `FileExistsError`.
         """
         band = self._layout.level, self._layout.ceiling
-        header = hdf5.Header(self._engine.basis, self._bounds, self.threshold, *band)
+        header = hdf5.Header(self._engine.basis, self._engine.pairs.matrix, self.threshold, *band)
         hdf5.write(path, header, self._panels, overwrite)
 
     def __repr__(self) -> str:
@@ -203,7 +201,7 @@ class Store:
 
     def _losses(self, dm: np.ndarray, calls: int = 1) -> Losses:
         """Those of J and K for `dm`, if they are the sums of so many calls of `get_jk`."""
-        losses = Losses(self._bounds, self._engine.basis.starts, dm)
+        losses = Losses(self._engine.pairs.matrix, self._engine.basis.starts, dm)
         losses.add_below(self.threshold)
         losses.add_rounding(self.threshold)
         if not self.is_complete:
@@ -279,8 +277,8 @@ def load(
     <Store of 2 functions at threshold 1e-10, omega 0: 0.0 MB, 100% of the quartets>
     """
     basis, budget = Basis.of(mol, omega), budget_in_bytes(max_memory)
-    with hdf5.Reader(path) as file:
-        header = file.header()
+    with hdf5.open_file(path) as file:
+        header = hdf5.read_header(file)
         if difference := header.basis.difference(basis):
             remedy = f"pass omega={header.basis.omega}" if difference == "omega" else "build anew"
             raise ValueError(
@@ -290,21 +288,16 @@ def load(
         pairs = Pairs(header.bounds, basis.starts, header.threshold)
         saved = Layout(pairs, header.level, header.ceiling)
         engine, layout = _fit(basis, pairs, saved, budget)
-        return Store(engine, header.bounds, layout, file.panels(pairs, saved, layout))
+        return Store(engine, layout, hdf5.read_panels(file, pairs, saved, layout))
 
 
 def evaluate(
-    basis: Basis,
-    bounds: NDArray[np.float64],
-    pairs: Pairs,
-    level: float,
-    budget: float,
-    progress: bool | None,
+    basis: Basis, pairs: Pairs, level: float, budget: float, progress: bool | None
 ) -> Store:
     """Store the quartets above `level`, or as many of them as fit in `budget` bytes."""
     engine, layout = _fit(basis, pairs, Layout(pairs, level), budget)
     with progress_bar("integrals", int(layout.counts.sum()), "quartets", progress) as advance:
-        return Store(engine, bounds, layout, engine.fill(layout, advance))
+        return Store(engine, layout, engine.fill(layout, advance))
 
 
 def _fit(basis: Basis, pairs: Pairs, wanted: Layout, budget: float) -> tuple[Engine, Layout]:

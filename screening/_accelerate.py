@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from sparsekit._core.extras import require
 from sparsekit.kernels import get_backend
 
-from .._arguments import budget_in_bytes, non_negative
-from .._store.store import Store
-from .cache import Cache, Settings
-from .refusals import check_served
-from .scf import screened
+from ._arguments import budget_in_bytes, non_negative
+from ._store.store import Store
 
 
 def accelerate(
@@ -69,6 +67,11 @@ def accelerate(
     >>> print(f"{screening.accelerate(scf.RHF(mol)).kernel():.6f}")
     -1.116759
     """
+    require("pyscf")
+    from ._pyscf.cache import Cache, Settings
+    from ._pyscf.refusals import check_served
+    from ._pyscf.scf import screened
+
     check_served(mf)
     threshold = None if threshold is None else non_negative("threshold", threshold)
     cache = Cache(Settings(threshold, budget_in_bytes(max_memory), progress, _name_of(device)))
