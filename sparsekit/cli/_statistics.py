@@ -1,6 +1,6 @@
 """Facts about a matrix, gathered a block of rows at a time so that it need not fit in memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,9 @@ class Statistics:
     nonzero_diagonals: int = 0
     positive_diagonals: int = 0
     frobenius_norm: float = 0.0
-    picture: Array = field(init=False)  # the number of entries in each cell of a coarse grid
 
     def __post_init__(self) -> None:
+        # The number of entries in each cell of a coarse grid.
         self.picture = np.zeros([min(extent, _PICTURE_SIDE) for extent in self.shape], np.int64)
 
     def add(self, entries: HostMatrix, first_row: int = 0) -> None:
@@ -56,36 +56,28 @@ class Statistics:
         # BLAS scales as it sums, so values beyond 1e154 do not overflow.
         norm = scipy.linalg.norm(values.astype(np.result_type(values, float)), check_finite=False)
         self.frobenius_norm = float(np.hypot(self.frobenius_norm, norm))
-        down, across = map(self._cells, (rows, columns), self.shape, self.picture.shape)
+        down, across = map(_cells, (rows, columns), self.shape, self.picture.shape)
         np.add.at(self.picture.reshape(-1), down * self.picture.shape[1] + across, 1)
-
-    @staticmethod
-    def _cells(indices: Array, extent: int, cells: int) -> Array:
-        result: Array = np.minimum((indices * (cells / extent)).astype(np.intp), cells - 1)
-        return result
 
     def draw(self, axes: Any, *, transposed: bool) -> None:
         """Show the pattern, darker where entries are denser."""
-        picture, (m, n) = (
-            (self.picture.T, self.shape[::-1]) if transposed else (self.picture, self.shape)
-        )
         axes.set(xlabel="column", ylabel="row")
-        if self.nnz:
-            shade = np.ma.masked_equal(np.log1p(picture), 0)
-            extent, aspect = (
-                (-0.5, n - 0.5, m - 0.5, -0.5),
-                "equal" if m / 4 < n < 4 * m else "auto",
-            )
-            top = shade.max()  # the scale starts below zero so that a lone entry still shows
-            axes.imshow(
-                shade,
-                cmap="Blues",
-                vmin=-top,
-                vmax=top,
-                extent=extent,
-                aspect=aspect,
-                interpolation="nearest",
-            )
+        if not self.nnz:
+            return
+        m, n = self.shape[::-1] if transposed else self.shape
+        shade = np.ma.masked_equal(np.log1p(self.picture.T if transposed else self.picture), 0)
+        axes.imshow(
+            shade,
+            cmap="Blues",
+            clim=(-shade.max(), shade.max()),  # from below zero, so that a lone entry still shows
+            extent=(-0.5, n - 0.5, m - 0.5, -0.5),
+            aspect="equal" if m / 4 < n < 4 * m else "auto",
+            interpolation="nearest",
+        )
+
+
+def _cells(indices: Array, extent: int, cells: int) -> Array:
+    return np.asarray(np.minimum((indices * (cells / extent)).astype(np.intp), cells - 1))
 
 
 def symmetry(entries: HostMatrix) -> str:
@@ -99,9 +91,8 @@ def symmetry(entries: HostMatrix) -> str:
     matrix = scipy.sparse.csr_array((entries.data, (rows, columns)), shape=(size, size), copy=True)
     matrix.eliminate_zeros()
     mirror = matrix.T.tocsr()
-    if not all(
-        map(np.array_equal, (matrix.indptr, matrix.indices), (mirror.indptr, mirror.indices))
-    ):
+    same_rows = np.array_equal(matrix.indptr, mirror.indptr)
+    if not (same_rows and np.array_equal(matrix.indices, mirror.indices)):
         return "none"
     if np.array_equal(matrix.data, mirror.data):
         return "symmetric"

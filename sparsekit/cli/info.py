@@ -29,18 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     check_plot(arguments, arguments.file)
     with opened(arguments.file, arguments) as container:
-        with reading(container.label):
-            unchosen = arguments.name is None and not arguments.plot
-            # Beside a main matrix, only sparse ones count.
-            several = [
-                key
-                for key in container.candidates()
-                if not container.main() or container.contents().get(key)
-            ]
-            listing = arguments.list or (
-                unchosen and len({*several, container.main()} - {None}) > 1
-            )
-        if listing:
+        unchosen = arguments.name is None and not arguments.plot
+        if arguments.list or (unchosen and _holds_several(container)):
             _list(container, as_json=arguments.json)
             return 0
         name = choose(container, arguments.name)
@@ -74,6 +64,15 @@ def run(arguments: argparse.Namespace) -> int:
     }
     (print_json if arguments.json else _print_report)(report)
     return 0
+
+
+def _holds_several(container: Container) -> bool:
+    """Beside a main matrix, only sparse ones count."""
+    with reading(container.label):
+        names, main = container.candidates(), container.main()
+        if main:
+            return any(name != main and container.contents().get(name) for name in names)
+    return len(set(names)) > 1
 
 
 def _gather(matrix: Any) -> tuple[Statistics, str | None]:
@@ -114,6 +113,7 @@ def _print_report(report: dict[str, Any]) -> None:
     symmetries = {None: "not checked while streaming", "pattern": "of the pattern only"}
     diagonal = f"{report['positive_diagonals']:,} positive, {report['zero_diagonals']:,} zero"
     entries = "{nnz:,} ({explicit_zeros:,} zero, {non_finite:,} NaN or inf)".format_map(report)
+    lengths = "the longest has {longest:,}, {empty:,} are empty".format_map(report)
     rows = [
         ("file", report["file"]),
         ("name", "" if report["name"] == ROOT else report["name"]),
@@ -124,10 +124,7 @@ def _print_report(report: dict[str, Any]) -> None:
         ("symmetry", symmetries.get(report["symmetry"], report["symmetry"])),
         ("diagonal", diagonal),
         ("bandwidth", "{:,} below, {:,} above".format(*report["bandwidth"])),
-        (
-            f"{report['axis']}s",
-            f"the longest has {report['longest']:,}, {report['empty']:,} are empty",
-        ),
+        (f"{report['axis']}s", lengths),
         ("Frobenius norm", f"{report['frobenius_norm']:.9g}"),
         ("metadata", json.dumps(report["metadata"]) if report["metadata"] else ""),
     ]

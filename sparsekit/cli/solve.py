@@ -30,6 +30,7 @@ from ._output import (
     plotting,
     print_error,
     print_json,
+    print_note,
     print_table,
     shape_text,
 )
@@ -144,9 +145,7 @@ def _solve_as_rank(arguments: argparse.Namespace, ranks: "Ranks") -> int:
         agree(whether_b_is_given=b is not None)
         if not ranks.rank:
             check_plot(arguments, arguments.file, arguments.rhs, arguments.output)
-        destination = (
-            None if ranks.rank else _destination(arguments, [(arguments.file, name), *rhs], b)
-        )
+            destination = _destination(arguments, [(arguments.file, name), *rhs], b)
     if b is None:
         b = A @ np.ones(A.rows.stop - A.rows.start, A.dtype)
     started = time.perf_counter()
@@ -201,7 +200,7 @@ def _conclude(
     (print_json if arguments.json else _print_report)(report)
     if not all(status == "converged" for status in statuses):
         unwritten = " No solution was written." if destination and not written else ""
-        print(f"sparsekit: {' '.join(result.message.split())}{unwritten}", file=sys.stderr)
+        print_note(" ".join(result.message.split()) + unwritten)
     return 0 if solved else _NOT_SOLVED
 
 
@@ -246,10 +245,8 @@ def _check_only_a_solution_goes(
     solution_shape: tuple[int, ...],
 ) -> None:
     """Even with --overwrite, refuse to replace a matrix, or an input under any of its names."""
-    whole_file, remedy = (
-        destination.replaces_whole_file(),
-        "choose another --output or --output-name",
-    )
+    whole_file = destination.replaces_whole_file()
+    remedy = "choose another --output or --output-name"
     replaced: dict[str, MatrixInfo | None] = {}
     parts = set()
     options = ReadOptions(decimal=".", header=False, index=False)
@@ -266,18 +263,14 @@ def _check_only_a_solution_goes(
     for source, name in inputs:
         with opened(source, arguments) as container:
             footprint = container.footprint(name)
-        if footprint & parts or (
-            whole_file and any(destination.is_in(path) for path, _ in footprint)
-        ):
+        in_same_file = whole_file and any(destination.is_in(path) for path, _ in footprint)
+        if in_same_file or footprint & parts:
             raise ValueError(
                 f"the solution would replace the input {_place(source, name)}; {remedy}"
             )
     for name, info in replaced.items():
-        if (
-            info is None
-            or len(replaced) > 1
-            or not (are_vectors(info) or info.shape == solution_shape)
-        ):
+        is_solution = info is not None and (are_vectors(info) or info.shape == solution_shape)
+        if len(replaced) > 1 or not is_solution:
             raise ValueError(
                 f"the solution would replace {_place(destination.path, name)}, which is no "
                 f"earlier solution; {remedy}"

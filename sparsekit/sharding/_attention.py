@@ -4,10 +4,9 @@ Every device is sent its operands before any is launched, and all are launched b
 fetched. No shard needs another's scores, so only the gradients of shared keys are summed, in order.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from sparsekit.kernels.masks import TiledMask
 from sparsekit.kernels.optional import Attention, AttentionBackend, ShardBackend
 
+from ..attention._plan import new_results
 from ._balance import Lines, balance, count, heaviest, listed, widened
 from ._report import Shard
 
@@ -48,26 +48,30 @@ class _Partition(NamedTuple):
 
 
 class ShardedAttention(Attention):
-    """Runs a `_Partition`, which a subclass makes. `shards` are those of the latest."""
+    """Runs the `_Partition` for a call's numbers of heads. `shards` are those of the latest."""
 
-    def __init__(self, backends: Sequence[ShardBackend], mask: TiledMask) -> None:
-        whole = backends[0].require(AttentionBackend).attention(mask)
+    def __init__(self, backends: Sequence[ShardBackend], mask: TiledMask, policy: str) -> None:
+        root = backends[0].require(AttentionBackend)
+        whole = root.attention(mask)
         self.dtypes, self.max_head_dim, self.mask = whole.dtypes, whole.max_head_dim, whole.mask
         self.backends = backends
         self.shards: list[Shard] = []
+        self._partition: Callable[[int, int], _Partition]
         # The caller's blocks are dealt out, unless they would cut through the kernels' tiles.
-        self._blocks = self.mask if mask.block_size % self.mask.block_size else mask
-
-    @abstractmethod
-    def _partition(self, heads: int, kv_heads: int) -> _Partition: ...
+        blocks = self.mask if mask.block_size % self.mask.block_size else mask
+        if policy == "row_wise":
+            by_rows = _partition_rows(backends, blocks, mask.shape[0])
+            self.shards, self._partition = by_rows.shards, lambda heads, kv_heads: by_rows
+        else:
+            # A caller's graph may point at a partition's tables for as long as the mask lives.
+            most = None if root.has_graphs else _MOST_PARTITIONS
+            self._partition = lru_cache(most)(partial(_partition_heads, backends, blocks))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         partition = self._partition(q.shape[1], k.shape[1])
-        results = self._run(
-            partition, lambda kernels: partial(kernels.forward, scale=scale), q, k, v
-        )
-        out = q.new_zeros((*q.shape[:3], v.shape[3]))
-        lse = q.new_full(q.shape[:3], -torch.inf, dtype=_sum_dtype(q))
+        results = self._run(partition, "forward", scale, q, k, v)
+        out, lse = new_results(q, v)
+        out, lse = out.zero_(), lse.fill_(-torch.inf)
         for job, (own_out, own_lse) in zip(partition.jobs, results, strict=True):
             out[job.queries], lse[job.queries] = own_out, own_lse
         return out, lse
@@ -83,12 +87,10 @@ class ShardedAttention(Attention):
         grad_lse: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        partition, others = self._partition(q.shape[1], k.shape[1]), (out, lse, grad_out, grad_lse)
-        results = self._run(
-            partition, lambda kernels: partial(kernels.backward, scale=scale), q, k, v, *others
-        )
+        partition = self._partition(q.shape[1], k.shape[1])
+        results = self._run(partition, "backward", scale, q, k, v, out, lse, grad_out, grad_lse)
         dq, heads = q.new_zeros(q.shape), k.shape[1] * partition.copies
-        dk, dv = (x.new_zeros((len(x), heads, *x.shape[2:]), dtype=_sum_dtype(q)) for x in (k, v))
+        dk, dv = (x.new_zeros((len(x), heads, *x.shape[2:]), dtype=lse.dtype) for x in (k, v))
         for job, (own_dq, own_dk, own_dv) in zip(partition.jobs, results, strict=True):
             dq[job.queries] = own_dq
             dk[job.key_gradients] += own_dk
@@ -100,7 +102,8 @@ class ShardedAttention(Attention):
     def _run(
         self,
         partition: _Partition,
-        step: Callable[[Attention], Callable[..., tuple[Tensor, ...]]],
+        step: Literal["forward", "backward"],
+        scale: float,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -119,9 +122,8 @@ class ShardedAttention(Attention):
             operands.append([None if x is None else x.to(there) for x in (*own, *others)])
         results = []
         for job, own_operands in zip(partition.jobs, operands, strict=True):
-            result, job.shard._stopwatch = job.backend.timed(
-                partial(step(job.kernels), *own_operands)
-            )
+            launch = partial(getattr(job.kernels, step), *own_operands, scale=scale)
+            result, job.shard._stopwatch = job.backend.timed(launch)
             results.append(result)
         if not self.backends[0].copies_to_siblings:
             for job in partition.jobs:
@@ -130,44 +132,23 @@ class ShardedAttention(Attention):
         return [[x.to(here) for x in result] for result in results]
 
 
-class ByRows(ShardedAttention):
-    """Each device has some block rows of queries in every head, and all the keys."""
-
-    def __init__(self, backends: Sequence[ShardBackend], mask: TiledMask) -> None:
-        super().__init__(backends, mask)
-        blocks, jobs = self._blocks, []
-        partition = balance(blocks.kept_per_row.sum(0), len(backends))
-        for backend, rows in zip(backends, partition, strict=True):
-            own = blocks.select(rows=listed(rows))
-            queries = widened(rows, blocks.block_size, mask.shape[0])
-            self.shards.append(shard := Shard(backend.name, own.shape, len(own.kinds), queries))
-            if shard.nnz:
-                where = (_ALL, _ALL, _index(queries)), (_ALL,), (_ALL,)
-                jobs.append(
-                    _Job(shard, backend, backend.require(AttentionBackend).attention(own), *where)
-                )
-        self._only_partition = _Partition(self.shards, jobs)
-
-    def _partition(self, heads: int, kv_heads: int) -> _Partition:
-        return self._only_partition
-
-
-class ByHeads(ShardedAttention):
-    """Each device has some groups: runs of query heads that read one key head."""
-
-    def __init__(self, backends: Sequence[ShardBackend], mask: TiledMask) -> None:
-        super().__init__(backends, mask)
-        # A caller's graph may point at a partition's tables for as long as the mask lives.
-        most = None if backends[0].require(AttentionBackend).has_graphs else _MOST_PARTITIONS
-        self._partitions = lru_cache(most)(partial(_partition_heads, backends, self._blocks))
-
-    def _partition(self, heads: int, kv_heads: int) -> _Partition:
-        return self._partitions(heads, kv_heads)
+def _partition_rows(backends: Sequence[ShardBackend], blocks: TiledMask, length: int) -> _Partition:
+    """Each device has some block rows of the `length` queries in every head, and all the keys."""
+    partition, parts = _Partition([], []), balance(blocks.kept_per_row.sum(0), len(backends))
+    for backend, rows in zip(backends, parts, strict=True):
+        own, queries = blocks.select(rows=listed(rows)), widened(rows, blocks.block_size, length)
+        partition.shards.append(shard := Shard(backend.name, own.shape, len(own.kinds), queries))
+        if shard.nnz:
+            kernels = backend.require(AttentionBackend).attention(own)
+            where = (_ALL, _ALL, _index(queries)), (_ALL,), (_ALL,)
+            partition.jobs.append(_Job(shard, backend, kernels, *where))
+    return partition
 
 
 def _partition_heads(
     backends: Sequence[ShardBackend], blocks: TiledMask, heads: int, kv_heads: int
 ) -> _Partition:
+    """Each device has some groups: runs of query heads that read one key head."""
     planes = np.arange(heads) * blocks.planes // heads
     weights = blocks.kept_per_row.sum(1)[planes]
     size, parts = _groups(weights, heads // kv_heads, len(backends))
@@ -180,9 +161,8 @@ def _partition_heads(
             mask = blocks if blocks.planes == 1 else blocks.select(planes=planes[own])
             keys = groups if partition.copies == 1 else listed(groups) // partition.copies
             where = ((_ALL, _index(lines)) for lines in (own, keys, groups))
-            partition.jobs.append(
-                _Job(shard, backend, backend.require(AttentionBackend).attention(mask), *where)
-            )
+            kernels = backend.require(AttentionBackend).attention(mask)
+            partition.jobs.append(_Job(shard, backend, kernels, *where))
     return partition
 
 
@@ -199,7 +179,3 @@ def _groups(weights: np.ndarray, most: int, parts: int) -> tuple[int, list[Lines
 
 def _index(lines: Lines) -> Any:
     return lines if isinstance(lines, slice) else torch.from_numpy(lines)
-
-
-def _sum_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -10,7 +10,7 @@ from sparsekit.kernels.optional import Attention, ShardBackend
 
 from ..attention import BlockMask
 from ..attention._plan import Plan, new_handle
-from ._attention import ByHeads, ByRows, ShardedAttention
+from ._attention import ShardedAttention
 from ._report import Shard
 
 
@@ -36,7 +36,7 @@ class ShardedMask(BlockMask):
     def __init__(self, mask: BlockMask, backends: Sequence[ShardBackend], policy: str) -> None:
         super().__init__(mask.tiled, mask.batch)
         self.policy, self._backends = policy, backends
-        self._kernels = (ByRows if policy == "row_wise" else ByHeads)(backends, mask.tiled)
+        self._kernels = ShardedAttention(backends, mask.tiled, policy)
         self._handle = new_handle(_ShardedPlan(mask.tiled, mask.batch, self._kernels))
 
     @property

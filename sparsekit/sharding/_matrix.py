@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import compress
 from math import gcd, prod
 from typing import Any, Final
 
@@ -43,7 +42,8 @@ class Sharding(Placement):
 
     def pattern(self, packed: Packed) -> Pattern:
         assert isinstance(packed, ShardedMatrix)
-        return packed.pattern()
+        pairs = zip(packed.by_line.backends, packed.parts, strict=True)
+        return _ShardedPattern(packed, packed.axis, [each.pattern(part) for each, part in pairs])
 
 
 class ShardedMatrix(Packed):
@@ -61,35 +61,31 @@ class ShardedMatrix(Packed):
         size = getattr(matrix, "blocksize", (1, 1))[axis]
         steps = [alignment // gcd(alignment, size) for alignment in _ALIGNMENTS]
         partition = balance(line_weights(matrix, axis), len(backends), steps)
-        self._is_used = [count(lines) > 0 for lines in partition]
-        self._is_used[0] |= not any(self._is_used)
-        self._parts: list[Packed] = []
+        self._used = [at for at, lines in enumerate(partition) if count(lines)] or [0]
+        self.parts: list[Packed] = []
         self.shards: list[Shard] = []
         used_lines, used_entries = [], []
-        for backend, lines, is_used in zip(backends, partition, self._is_used, strict=True):
+        for at, (backend, lines) in enumerate(zip(backends, partition, strict=True)):
             part, entries = _part(matrix, axis, lines)
             own = widened(lines, size, matrix.shape[axis])
             self.shards.append(Shard(backend.name, part.shape, part.data.size, own))
-            if is_used:
+            if at in self._used:
                 # With no blocks to go by, "auto" might choose a layout that the others have not.
                 own_layout = layout if part.nnz else part.format
-                self._parts.append(backend.pack(part, dtype, own_layout))
+                self.parts.append(backend.pack(part, dtype, own_layout))
                 used_lines.append(own)
                 used_entries.append(entries)
-        used = list(compress(backends, self._is_used))
-        self.root, self.dtype = backends[0], self._parts[0].dtype
-        self.layout = "+".join(dict.fromkeys(part.layout for part in self._parts))
+        used = [backends[at] for at in self._used]
+        self.root, self.dtype = backends[0], self.parts[0].dtype
+        self.layout = "+".join(dict.fromkeys(part.layout for part in self.parts))
         self.by_line = Distribution(used, used_lines, self.root)
         self.by_entry = Distribution(used, used_entries, self.root)
-        self._structure = (
-            type(matrix),
-            matrix.indices[: matrix.indptr[-1]].copy(),
-            matrix.indptr.copy(),
-        )
+        indices = matrix.indices[: matrix.indptr[-1]]
+        self._structure = type(matrix), indices.copy(), matrix.indptr.copy()
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._parts)
+        return sum(part.nbytes for part in self.parts)
 
     def place(self, dense: Array) -> list[Array]:
         """What each shard needs of an operand that is on the host or on the first device."""
@@ -97,11 +93,9 @@ class ShardedMatrix(Packed):
 
     def launch(self, pieces: Sequence[Array]) -> list[Array]:
         """Start and time each shard's product, waiting for none."""
-        results = []
-        for backend, shard, part, piece in zip(
-            self.by_line.backends, self._used_shards, self._parts, pieces, strict=True
-        ):
-            result, shard._stopwatch = backend.timed(partial(self._product, part, piece))
+        results, backends = [], self.by_line.backends
+        for at, backend, part, piece in zip(self._used, backends, self.parts, pieces, strict=True):
+            result, self.shards[at]._stopwatch = backend.timed(partial(self._product, part, piece))
             results.append(result)
         return results
 
@@ -132,30 +126,25 @@ class ShardedMatrix(Packed):
         return out
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
-        root, pairs = self.root, zip(self._parts, self.place(self.root.columns(x)), strict=True)
+        root, pairs = self.root, zip(self.parts, self.place(self.root.columns(x)), strict=True)
         product = self._gather([part.multiply(piece) for part, piece in pairs])
         root.columns(out)[...] = root.to_device(product)
         return None if against is None else root.dot(against, out)
 
     def with_values(self, values: np.ndarray) -> "ShardedMatrix":
         other, blocks = copy.copy(self), values.reshape(-1, self.block_values)
-        pairs = zip(self._parts, self.by_entry.lines, strict=True)
-        other._parts = [part.with_values(blocks[entries].ravel()) for part, entries in pairs]
+        pairs = zip(self.parts, self.by_entry.lines, strict=True)
+        other.parts = [part.with_values(blocks[entries].ravel()) for part, entries in pairs]
         other.shards = list(map(copy.copy, self.shards))
         return other
 
     def unpack(self) -> HostMatrix:
         kind, indices, indptr = self._structure
-        parts = [part.unpack().data for part in self._parts]
+        parts = [part.unpack().data for part in self.parts]
         data = np.empty((len(indices), *parts[0].shape[1:]), parts[0].dtype)
         for entries, values in zip(self.by_entry.lines, parts, strict=True):
             data[entries] = values
         return kind((data, indices.copy(), indptr.copy()), self.shape)
-
-    def pattern(self) -> Pattern:
-        """As `TensorBackend.pattern`."""
-        pairs = zip(self.by_line.backends, self._parts, strict=True)
-        return _ShardedPattern(self, self.axis, [backend.pattern(part) for backend, part in pairs])
 
     def _product(self, part: Packed, piece: Array) -> Array:
         if not self.narrow_type(piece):
@@ -164,10 +153,6 @@ class ShardedMatrix(Packed):
 
     def _gather(self, results: Sequence[Array]) -> Array:
         return self.by_line.reduce(results) if self.axis else self.by_line.gather(results)
-
-    @property
-    def _used_shards(self) -> list[Shard]:
-        return list(compress(self.shards, self._is_used))
 
 
 class _ShardedPattern(Pattern):
