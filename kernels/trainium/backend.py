@@ -46,7 +46,7 @@ class NeuronBackend(
 
     def __init__(self, core: LogicalCore) -> None:
         super().__init__(core)
-        self.name, self.core = core.name, core
+        self.name = core.name
         self.collectives, self.tensor_device = core.collectives, core.tensor_device
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ class NeuronBackend(
 
     def siblings(self) -> list[str]:
         kind = self.name.partition(":")[0]
-        return [f"{kind}:{index}" for index in range(self._core.how_many())]
+        return [f"{kind}:{index}" for index in range(self.core.how_many())]
 
     def has_all_to_all(self, ranks: int) -> bool:
         # For other groups TorchNeuron pads the parts, which can deliver the wrong rows.
@@ -65,51 +65,51 @@ class NeuronBackend(
         return Costs(seconds, LAUNCH_SECONDS, HOST_BYTES_PER_SECOND, WORTH_SHARING_SECONDS)
 
     def timed(self, launch: Callable[[], Result]) -> tuple[Result, Callable[[], float]]:
-        return self._core.timed(launch)
+        return self.core.timed(launch)
 
     def working_dtype(self, dtype: np.dtype) -> np.dtype:
-        packing.check_real(self._core, dtype)
+        packing.check_real(self.core, dtype)
         return FLOAT32
 
     def pack(
         self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
     ) -> Packed[Array, PaddedVectors]:
-        return packing.pack(self._core, matrix, dtype, layout)
+        return packing.pack(self.core, matrix, dtype, layout)
 
     def pattern(self, packed: Packed[Array, PaddedVectors]) -> Pattern[Array]:
-        return NeuronPattern(self._core, packed)
+        return NeuronPattern(self.core, packed)
 
     def attention(self, mask: TiledMask) -> Attention:
         from .attention.launch import NeuronAttention  # It loads torch.
 
-        return NeuronAttention(self, self._core, mask)
+        return NeuronAttention(self, self.core, mask)
 
     def to_device(self, array: Array) -> Array:
         if (dtype := dtype_of(array)) not in (FLOAT32, BFLOAT16):
-            packing.check_real(self._core, dtype)
+            packing.check_real(self.core, dtype)
             # NumPy's promotion has been applied by now, so integers arrive as float64.
             raise TypeError(
                 f"an operand is {dtype}, or it or out makes the product {dtype}; {self.name} holds "
                 "float32 or bfloat16. Convert it to float32 first, or call solve(), which refines "
                 "to float64 accuracy"
             )
-        if self._core.holds(array):
+        if self.core.holds(array):
             return array
         if str(array.device) != "cpu":
             raise ValueError(
                 f"an operand is on {array.device} and the matrix is on {self.name}; all operands "
                 "must be on one core. Copy it through the host"
             )
-        return self._core.upload(to_numpy(array))
+        return self.core.upload(to_numpy(array))
 
     def to_host(self, array: Array) -> np.ndarray:
-        return self._core.download(array)
+        return self.core.download(array)
 
     def is_native(self, array: object) -> bool:
         return str(getattr(array, "device", "cpu")) != "cpu" or is_bfloat16(array)
 
     def like(self, given: object, array: Array) -> Any:
-        if self._core.holds(given):
+        if self.core.holds(given):
             return array
         host = self.to_host(array)
         return host if isinstance(given, np.ndarray) else to_torch(host)
@@ -120,4 +120,4 @@ class NeuronBackend(
                 f"this needs row {last:,} of an array on {self.name}, where torch rounds indices "
                 f"above {MAX_TORCH_INDEX:,}. Spread the matrix over more ranks"
             )
-        return self._core.upload(indices.astype(np.int32))
+        return self.core.upload(indices.astype(np.int32))

@@ -6,7 +6,7 @@ NKI 0.7 has them.
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -21,11 +21,6 @@ from .backend import NeuronBackend
 from .discovery import sdk_kernels
 from .simulated import SimulatedCore
 
-_ENTRY_POINTS = {
-    "nki.compiler.frontend": ("FrontendKind", "TracerFrontend", "source_to_mlir"),
-    "nki.compiler.driver": ("compile_to_bir", "_compile_bir_to_neff"),
-    "nki.compiler.ncc_driver": ("CompileOptions",),
-}
 _REMEDY = "It needs nki and neuronx-cc from Neuron SDK 2.33 or later, but no chip"
 
 
@@ -43,53 +38,46 @@ def compile_only(device: str | None) -> Iterator[NeuronBackend]:
     assert isinstance(backend, NeuronBackend)
     core = backend.core
     assert isinstance(core, SimulatedCore)
-    core.before_launch = _Compiler(core.lnc)
+    core.before_launch = _compiler(core.lnc)
     try:
         yield backend
     finally:
         core.before_launch = None
 
 
-class _Compiler:
-    def __init__(self, lnc: int) -> None:
-        try:
-            self._sdk = {
-                name: getattr(import_module(module), name)
-                for module, names in _ENTRY_POINTS.items()
-                for name in names
-            }
-        except (ImportError, AttributeError) as error:
-            raise RuntimeError(f"cannot reach NKI's compiler ({error}). {_REMEDY}") from error
-        if which("neuronx-cc") is None:
-            raise RuntimeError(f"neuronx-cc is not on the PATH. {_REMEDY}")
-        sdk_kernels()
-        self._target = {
-            "target": os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2"),
-            "lnc": lnc,
-        }
-        self._compiled: set[object] = set()
+def _compiler(lnc: int) -> Callable[[Any, list[Any]], None]:
+    """A function that compiles the SDK's twin of an emulated kernel, once for each signature."""
+    try:
+        from nki.compiler.driver import _compile_bir_to_neff, compile_to_bir
+        from nki.compiler.frontend import FrontendKind, TracerFrontend, source_to_mlir
+        from nki.compiler.ncc_driver import CompileOptions
+    except ImportError as error:
+        raise RuntimeError(f"cannot reach NKI's compiler ({error}). {_REMEDY}") from error
+    if which("neuronx-cc") is None:
+        raise RuntimeError(f"neuronx-cc is not on the PATH. {_REMEDY}")
+    sdk_kernels()
+    target = {"target": os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2"), "lnc": lnc}
+    compiled: set[object] = set()
 
-    def __call__(self, emulated: Any, args: list[Any]) -> None:
+    def compile_once(emulated: Any, args: list[Any]) -> None:
         given = ((arg.shape, arg.dtype) if isinstance(arg, np.ndarray) else arg for arg in args)
-        if (signature := (emulated.func, *given)) not in self._compiled:
-            self._compile(getattr(import_module(emulated.__module__), emulated.__name__), args)
-            self._compiled.add(signature)
-
-    def _compile(self, kernel: Any, args: list[Any]) -> None:
-        """The verifier, which AWS's simulator skips, and then the back end, which finds more."""
-        sdk, tracer = self._sdk, self._sdk["FrontendKind"].TRACER
-        sdk["source_to_mlir"](kernel, *args, frontend=tracer, **self._target).verify()
+        if (signature := (emulated.func, *given)) in compiled:
+            return
+        kernel = getattr(import_module(emulated.__module__), emulated.__name__)
+        # The verifier, which AWS's simulator skips, and then the back end, which finds more.
+        source_to_mlir(kernel, *args, frontend=FrontendKind.TRACER, **target).verify()
         inputs = dict(zip(inspect.signature(kernel.func).parameters, args, strict=True))
         with TemporaryDirectory() as folder:
             output = str(Path(folder, "kernel.neff"))
-            options = sdk["CompileOptions"](
-                artifacts_dir=folder, output_path=output, **self._target
-            )
-            lowered = sdk["compile_to_bir"](
+            options = CompileOptions(artifacts_dir=folder, output_path=output, **target)
+            lowered = compile_to_bir(
                 kernel.func,
-                frontend=sdk["TracerFrontend"](),
+                frontend=TracerFrontend(),
                 inputs=inputs,
                 compile_opts=options,
                 enable_cache=False,
             )
-            sdk["_compile_bir_to_neff"](lowered, options, inputs)
+            _compile_bir_to_neff(lowered, options, inputs)
+        compiled.add(signature)
+
+    return compile_once

@@ -38,6 +38,7 @@ _PACKET_OVERHEAD_BYTES = 256  # Below this size a packet is bound by its overhea
 
 # For a small tile to pass between the two cores, by the engine that sends it.
 EXCHANGE_SECONDS = {"dma": 2.4e-6, "gpsimd": 0.9e-6}
+GPSIMD_SENT_ELEMENTS = 256  # The most that the quicker engine sends from a partition.
 
 
 def engine_seconds(engine: str, cycles: int) -> float:

@@ -6,15 +6,13 @@ NKI 0.7 has the two instructions in `nki.isa`, and 0.8 in `nki.lnc`.
 import nki.isa as nisa
 import nki.language as nl
 
-from .hardware import BANK_COLUMNS
+from .hardware import BANK_COLUMNS, GPSIMD_SENT_ELEMENTS
 from .tiles import Tensor, in_parts, psum, sbuf, this_core
 
 try:
     from nki import lnc
 except ImportError:
     lnc = None
-
-_GPSIMD_ELEMENTS = 256  # The most that the quicker engine sends from a partition.
 
 
 def barrier(tensor: Tensor) -> None:
@@ -30,7 +28,7 @@ def barrier(tensor: Tensor) -> None:
 def swap(mine_sbuf: Tensor) -> Tensor:
     """The other core's float32 tile, for this one's. There must be two cores."""
     other, width = 1 - this_core()[0], mine_sbuf.shape[1]
-    engine = nisa.dma_engine.gpsimd_dma if width <= _GPSIMD_ELEMENTS else nisa.dma_engine.dma
+    engine = nisa.dma_engine.gpsimd_dma if width <= GPSIMD_SENT_ELEMENTS else nisa.dma_engine.dma
     theirs_sbuf = sbuf(width)
     if lnc is None:
         nisa.sendrecv(

@@ -1,7 +1,7 @@
 """Chooses the type and the layout in which a logical core holds a matrix."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from math import inf
 
 import numpy as np
@@ -44,18 +44,16 @@ def pack(
     options = _Options(matrix, dtype.itemsize)
     if layout == "bsr":
         return _in_blocks(core, matrix, dtype, options)
-    general = options.general_layout
+    general, diagonals = options.general_layout, options.diagonals
     # Diagonals and small blocks are for narrow operands. A wide one gets the general layout.
-    by_blocks = partial(options.by_gathers, small_blocks=True)
-    if (diagonals := options.diagonals) and diagonals.estimated_seconds(1) < min(
-        by_blocks(1), options.general_seconds(1)
-    ):
+    gathered_seconds, general_seconds = options.by_gathers(1), options.general_seconds(1)
+    if diagonals and diagonals.estimated_seconds(1) < min(gathered_seconds, general_seconds):
         widest = options.widest(diagonals.estimated_seconds, diagonals.max_columns)
         return DiagonalMatrix(core, matrix, dtype, diagonals, Fallback(widest, general, pack))
     if general == "csr":
         return SlicedMatrix(core, matrix, dtype, options.block)
-    if options.block > 1 and by_blocks(1) < options.general_seconds(1):
-        fallback = Fallback(options.widest(by_blocks, BANK_COLUMNS), general, pack)
+    if options.block > 1 and gathered_seconds < general_seconds:
+        fallback = Fallback(options.widest(options.by_gathers, BANK_COLUMNS), general, pack)
         return SlicedMatrix(core, matrix, dtype, options.block, fallback)
     return _in_blocks(core, matrix, dtype, options)
 
@@ -64,7 +62,7 @@ def _in_blocks(
     core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, options: "_Options"
 ) -> NeuronMatrix:
     reordering = options.reordering(options.in_blocks(options.blocking, _FEW_COLUMNS))
-    blocking = reordering.blocking if reordering else options.blocking
+    blocking = reordering or options.blocking
     if (size := len(blocking) * BLOCK**2 * dtype.itemsize) > HBM_BYTES:
         raise ValueError(
             f"layout='bsr' would need {len(blocking):,} blocks of 128×128, which take "
@@ -87,7 +85,7 @@ def product_seconds(matrix: HostMatrix, itemsize: int, columns: int) -> float:
     """A logical core's time for a product, in whichever layout is the quickest."""
     options = _Options(matrix, itemsize)
     in_blocks = block_seconds(len(options.blocking), itemsize, columns)
-    seconds = min(options.by_gathers(columns, small_blocks=True), in_blocks)
+    seconds = min(options.by_gathers(columns), in_blocks)
     if options.diagonals and columns <= options.diagonals.max_columns:
         return min(seconds, options.diagonals.estimated_seconds(columns))
     return seconds
@@ -108,8 +106,8 @@ class _Options:
     def block(self) -> int:
         return self._small_blocks[0]
 
-    def by_gathers(self, columns: int, small_blocks: bool) -> float:
-        size, count = self._small_blocks if small_blocks else (1, self._matrix.data.size)
+    def by_gathers(self, columns: int) -> float:
+        size, count = self._small_blocks
         return gather_seconds(max(count, _LEAST_GATHERED), columns, size)
 
     def in_blocks(self, blocking: Blocking, columns: int) -> float:
@@ -124,7 +122,7 @@ class _Options:
 
     def general_seconds(self, columns: int) -> float:
         if (blocking := self._paying_blocks) is None:
-            return self.by_gathers(columns, small_blocks=True)
+            return self.by_gathers(columns)
         permuting = 0 if blocking is self.blocking else self._permuting_seconds(columns)
         return self.in_blocks(blocking, columns) + permuting + self._filling_seconds
 
@@ -142,17 +140,17 @@ class _Options:
         is_hopeless = block_seconds(fewest, self._itemsize, _FEW_COLUMNS) >= budget
         if n != width or not self.blocking.adds_zeros or is_hopeless:
             return None
-        reordered = self._reordered
-        return reordered if self.in_blocks(reordered.blocking, _FEW_COLUMNS) < budget else None
+        return self._reordered if self.in_blocks(self._reordered, _FEW_COLUMNS) < budget else None
 
     @cached_property
     def _paying_blocks(self) -> Blocking | None:
         """The blocks, in either order, if they beat gathering the entries."""
-        budget = self.by_gathers(_FEW_COLUMNS, small_blocks=False) - self._filling_seconds
+        entries = max(self._matrix.data.size, _LEAST_GATHERED)
+        budget = gather_seconds(entries, _FEW_COLUMNS) - self._filling_seconds
         as_given = self.in_blocks(self.blocking, _FEW_COLUMNS)
         # A grid or a band is in a good order already.
         if not self.diagonals and (reordering := self.reordering(min(budget, as_given))):
-            return reordering.blocking
+            return reordering
         return self.blocking if as_given < budget else None
 
     @property
@@ -166,7 +164,7 @@ class _Options:
 
     @cached_property
     def _reordered(self) -> Reordering:
-        return Reordering.of(self._matrix)
+        return Reordering(self._matrix)
 
     @cached_property
     def _small_blocks(self) -> tuple[int, int]:

@@ -1,29 +1,28 @@
 """Short names for what a kernel unrolls, so that a launch costs the same however large that is."""
 
 import hashlib
-from collections.abc import Callable
+from functools import cached_property
 from threading import Lock
-from typing import Generic, TypeVar
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
-Item = TypeVar("Item")
+_plans: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_lock = Lock()  # Its setdefault is not atomic.
 
 
-class Registry(Generic[Item]):
-    """A key is a hash of the contents, so it never comes to mean another item.
+class Keyed:
+    """A frozen dataclass that a kernel is traced for, and finds by its `key`."""
 
-    Whoever launches with a key must hold its item.
-    """
+    @cached_property
+    def key(self) -> str:
+        """A hash of the fields, so it never comes to mean another plan."""
+        return hashlib.blake2b(repr(self).encode(), digest_size=16).hexdigest()
 
-    def __init__(self) -> None:
-        self._items: WeakValueDictionary[str, Item] = WeakValueDictionary()
-        self._lock = Lock()  # Its setdefault is not atomic.
+    def registered(self) -> Self:
+        """The one plan with these fields. Whoever launches with its key must hold it."""
+        with _lock:
+            return cast(Self, _plans.setdefault(self.key, self))
 
-    def add(self, contents: object, make: Callable[[str], Item]) -> Item:
-        """The one item for `contents`, which `make` builds from its key."""
-        key = hashlib.blake2b(repr(contents).encode(), digest_size=16).hexdigest()
-        with self._lock:
-            return self._items.setdefault(key, make(key))
-
-    def find(self, key: str) -> Item:
-        return self._items[key]
+    @classmethod
+    def find(cls, key: str) -> Self:
+        return cast(Self, _plans[key])

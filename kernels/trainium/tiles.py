@@ -35,9 +35,9 @@ def this_core() -> tuple[int, int]:
     return (nl.program_id(axis=0) if cores > 1 else 0), cores
 
 
-def sbuf(*free_shape: int, dtype: DTypeLike = nl.float32) -> Tensor:
-    """A new tile on all the partitions."""
-    return nl.ndarray(shape=(PARTITIONS, *free_shape), dtype=dtype, buffer=nl.sbuf)
+def sbuf(*free_shape: int, dtype: DTypeLike = nl.float32, partitions: int = PARTITIONS) -> Tensor:
+    """A new tile."""
+    return nl.ndarray(shape=(partitions, *free_shape), dtype=dtype, buffer=nl.sbuf)
 
 
 def psum(width: int, dtype: DTypeLike = nl.float32) -> Tensor:
@@ -60,8 +60,17 @@ def in_parts(
     There the compiler takes a tile whose first write is partial for a loop-carried value, and
     fails with NCC_IGCA108. So the idlest engine first writes all of it.
     """
-    tile_sbuf = nl.ndarray(shape=(partitions, *free_shape), dtype=dtype, buffer=nl.sbuf)
+    tile_sbuf = sbuf(*free_shape, dtype=dtype, partitions=partitions)
     nisa.memset(dst=tile_sbuf, value=0, engine=nisa.engine.gpsimd)
+    return tile_sbuf
+
+
+def load(
+    source: Tensor, *free_shape: int, dtype: DTypeLike = nl.float32, partitions: int = PARTITIONS
+) -> Tensor:
+    """`sbuf`, filled from HBM."""
+    tile_sbuf = sbuf(*free_shape, dtype=dtype, partitions=partitions)
+    nisa.dma_copy(dst=tile_sbuf, src=source)
     return tile_sbuf
 
 
@@ -109,17 +118,13 @@ def for_each_tile(rows: int, depth: int, body: Callable[[Index, int], None]) -> 
         body(tiles * height + first, rest)
 
 
-def flat(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """A range of the elements of an HBM tensor."""
-    return tensor.ap(pattern=[[stop - start, 1], [1, stop - start]], offset=start)
-
-
 def copy_elements(out: Tensor, start: int, tensor: Tensor, count: int) -> None:
     """Copy this core's share of the first `count` elements of `tensor` to `out`, from `start`."""
     core, cores = this_core()
     low, high = (count * edge // cores for edge in (core, core + 1))
     if high > low:
-        nisa.dma_copy(dst=flat(out, start + low, start + high), src=flat(tensor, low, high))
+        run = [[high - low, 1], [1, high - low]]
+        nisa.dma_copy(dst=from_element(out, start + low, run), src=from_element(tensor, low, run))
 
 
 def store_zeros(out: Tensor, start: int, stop: int) -> None:
@@ -138,9 +143,7 @@ def store_zeros(out: Tensor, start: int, stop: int) -> None:
 
 def load_count(count: Tensor) -> Index:
     """A (1, 1) int32 tensor as a device scalar, which can be loaded only from SBUF."""
-    count_sbuf = nl.ndarray(shape=(1, 1), dtype=nl.int32, buffer=nl.sbuf)
-    nisa.dma_copy(dst=count_sbuf, src=count)
-    return nisa.scalar_load(src=count_sbuf)
+    return nisa.scalar_load(src=load(count, 1, dtype=nl.int32, partitions=1))
 
 
 def rows_of(tensor: Tensor, first: Index, depth: int) -> Tensor:
@@ -151,8 +154,7 @@ def rows_of(tensor: Tensor, first: Index, depth: int) -> Tensor:
 
 def load_rows(tensor: Tensor, first: Index, depth: int, dtype: DTypeLike = nl.float32) -> Tensor:
     """`rows_of(tensor, first, depth)` as a new tile of shape (128, depth, columns)."""
-    rows_sbuf = sbuf(depth * tensor.shape[1], dtype=dtype)
-    nisa.dma_copy(dst=rows_sbuf, src=rows_of(tensor, first, depth))
+    rows_sbuf = load(rows_of(tensor, first, depth), depth * tensor.shape[1], dtype=dtype)
     return rows_sbuf.reshape(shape=(PARTITIONS, depth, tensor.shape[1]))
 
 
@@ -166,9 +168,7 @@ def store_rows(tensor: Tensor, first: Index, rows_sbuf: Tensor) -> None:
 def load_everywhere(tensor: Tensor, row: Index = 0) -> Tensor:
     """One row of a 2-D HBM tensor, on every partition, since no engine broadcasts across them."""
     columns = tensor.shape[1]
-    row_sbuf = sbuf(columns)
-    nisa.dma_copy(dst=row_sbuf, src=from_row(tensor, row, [[0, PARTITIONS], [1, columns]]))
-    return row_sbuf
+    return load(from_row(tensor, row, [[0, PARTITIONS], [1, columns]]), columns)
 
 
 def product(x_sbuf: Tensor, y_sbuf: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ import nki.language as nl
 
 from ...masks import FULL
 from ..bsr.layout import BLOCK
-from ..tiles import Index, Tensor, in_parts, psum, repeat, sbuf
-from .layout import Chunk, Job, Stage, find_schedule
+from ..tiles import Index, Tensor, in_parts, psum, repeat, sbuf, shared
+from .layout import Chunk, Job, Schedule, Stage
 from .strips import STRIP_TILES, Blocks, Share, store_batch
 
 # A dropped score, and the least that a row's peak is taken to be. Both are finite, so that their
@@ -42,11 +42,10 @@ def attend(
     Precision
         Scores, statistics and sums are float32. Weights are rounded to the type of `v`.
     """
-    schedule, (heads, dim, _, _) = find_schedule(key), q_t.shape
+    schedule, (heads, dim, _, _) = Schedule.find(key), q_t.shape
     share, group = Share(schedule, dropped, scale, (k_t, v)), heads // k_t.shape[0]
-    shape = (heads, BLOCK, schedule.slots)
-    out = nl.ndarray(shape=(*shape, dim), dtype=v.dtype, buffer=nl.shared_hbm)
-    statistics = nl.ndarray(shape=(*shape, 2), dtype=nl.float32, buffer=nl.shared_hbm)
+    out = shared(heads, BLOCK, schedule.slots, dim, dtype=v.dtype)
+    statistics = shared(heads, BLOCK, schedule.slots, 2)
 
     def attend_head(head: Index, load: Loader) -> None:
         for batch in share.batches():
@@ -145,10 +144,8 @@ def _scores(
     new = in_parts if len(strips) > 1 else sbuf
     scores_sbuf, peaks_sbuf = new(len(chunk.others) * BLOCK), new(len(strips))
     for at, strip in enumerate(strips):
-        strip_psum, strip_sbuf = (
-            keys.multiplied(q_sbuf, strip.others, share.banks),
-            _part(scores_sbuf, at, strip),
-        )
+        strip_psum = keys.multiplied(q_sbuf, strip.others, share.banks)
+        strip_sbuf = _part(scores_sbuf, at, strip)
         if set(strip.kinds) == {FULL}:
             nisa.tensor_scalar_reduce(
                 dst=strip_sbuf,
@@ -200,11 +197,10 @@ def differentiate(
         Scores, sums and the result are float32. Weights and their gradients are rounded to the type
         of `q`.
     """
-    schedule, (heads, dim, _, _) = find_schedule(key), q_t.shape
+    schedule, (heads, dim, _, _) = Schedule.find(key), q_t.shape
     of_queries, of_keys = (q_t, grad_t, statistics, q, grad), (k_t, v_t, k)
     share, group = Share(schedule, dropped, scale, of_queries), heads // k_t.shape[0]
-    shape = (heads, BLOCK, schedule.slots, dim)
-    grads = nl.ndarray(shape=shape, dtype=nl.float32, buffer=nl.shared_hbm)
+    grads = shared(heads, BLOCK, schedule.slots, dim)
 
     def differentiate_head(head: Index, kv_head: Index) -> None:
         load_queries, load_keys = _loader(of_queries, head), _loader(of_keys, kv_head)

@@ -6,7 +6,6 @@ blocks are numbered `plane * blocks + block`.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby, pairwise
 from typing import Final, NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 from ...masks import TiledMask
 from ..bsr.layout import deal_rows
 from ..hardware import PHYSICAL_CORES
-from ..registry import Registry
+from ..registry import Keyed
 
 LAUNCH_BUDGET: Final = 4096
 """Tiles and jobs that one launch unrolls, which keeps it under 50,000 instructions."""
@@ -44,10 +43,9 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Keyed):
     """One launch: the jobs of each physical core, in the order of their slots."""
 
-    key: str
     shares: tuple[tuple[Job, ...], ...]
 
     @property
@@ -72,10 +70,6 @@ class Chunk(NamedTuple):
     def split(self, size: int) -> Iterator["Chunk"]:
         for at in range(0, len(self.others), size):
             yield Chunk(self.others[at : at + size], self.kinds[at : at + size], self.stage)
-
-
-_schedules: Registry[Schedule] = Registry()
-find_schedule = _schedules.find
 
 
 def jobs_of(mask: TiledMask, by_keys: bool) -> list[Job]:
@@ -117,7 +111,7 @@ def _dealt(jobs: list[Job], key_weight: float) -> Schedule:
             share.append(jobs[at]._replace(slot=slot))
             slot += jobs[at].slots
         shares.append(tuple(share))
-    return _schedules.add(shares, partial(Schedule, shares=tuple(shares)))
+    return Schedule(tuple(shares)).registered()
 
 
 def staged(jobs: Sequence[Job], capacity: int) -> dict[Job, list[Chunk]]:

@@ -44,11 +44,9 @@ class Blocks:
 
     def __init__(self, tensor: Tensor, head: Index, blocks: Sequence[int]) -> None:
         _, partitions, _, width = tensor.shape
-        runs, shape = list(progressions(blocks, _LONGEST_STEP)), (len(blocks), width)
-        if len(runs) == 1:
-            self._sbuf = nl.ndarray(shape=(partitions, *shape), dtype=tensor.dtype, buffer=nl.sbuf)
-        else:
-            self._sbuf = in_parts(*shape, dtype=tensor.dtype, partitions=partitions)
+        runs = list(progressions(blocks, _LONGEST_STEP))
+        new = sbuf if len(runs) == 1 else in_parts
+        self._sbuf = new(len(blocks), width, dtype=tensor.dtype, partitions=partitions)
         self._places = {block: place for place, block in enumerate(blocks)}
         for places, run in runs:
             nisa.dma_copy(dst=self._sbuf[:, places, :], src=tensor[head, :, run, :])

@@ -5,8 +5,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..hardware import BANK_COLUMNS
-from ..tiles import Index, Tensor, filled, in_groups, sbuf, shared, this_core
-from .layout import BLOCK, BLOCKS_PER_DMA, Group, Structure, find_structure
+from ..tiles import Index, Tensor, filled, in_groups, load, shared, this_core
+from .layout import BLOCK, BLOCKS_PER_DMA, Group, Structure
 
 
 @nki.jit
@@ -26,7 +26,7 @@ def bsr_product(blocks: Tensor, x: Tensor, key: str, dtype: str, revision: str) 
         Two bfloat16 operands are multiplied as they are, and any other pair as float32. Sums are
         float32, and are rounded once to `dtype`.
     """
-    structure = find_structure(key)
+    structure = Structure.find(key)
     out = shared(structure.block_rows * BLOCK, x.shape[1], dtype=getattr(nl, dtype))
     multiply_blocks(structure, blocks, out, x)
     return out
@@ -37,19 +37,22 @@ def multiply_blocks(structure: Structure, blocks: Tensor, out: Tensor, x: Tensor
     core, cores = this_core()
 
     def multiply_panel(first_column: Index, width: int) -> None:
+        panel = nl.ds(start=first_column, size=width)
         for share in structure.shares[core::cores]:
             for group in share.groups:
-                _multiply_group(out, blocks, x, group, first_column, width)
-            _store_zeros(out, share.empty_rows, first_column, width)
+                _multiply_group(out, blocks, x, group, panel, width)
+            if share.empty_rows:
+                zeros_sbuf = filled(0.0, width, dtype=out.dtype)
+            for row in share.empty_rows:
+                nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=zeros_sbuf)
 
     in_groups(x.shape[1], BANK_COLUMNS, multiply_panel)
 
 
 def _multiply_group(
-    out: Tensor, blocks: Tensor, x: Tensor, group: Group, first_column: Index, width: int
+    out: Tensor, blocks: Tensor, x: Tensor, group: Group, panel: object, width: int
 ) -> None:
     dtype = x.dtype if x.dtype == blocks.dtype else nl.float32
-    panel = nl.ds(start=first_column, size=width)
     # A block is twice as quick as the moving operand, so a lone vector is made the stationary one.
     # The sums then come out as a row, which the DMA stores as the column that is wanted.
     is_vector = width == 1
@@ -61,12 +64,11 @@ def _multiply_group(
         if at % BLOCKS_PER_DMA == 0:
             start = (group.first_block + at) * BLOCK
             length = min(BLOCKS_PER_DMA, len(group.blocks) - at) * BLOCK
-            strip_sbuf = sbuf(length, dtype=dtype)
-            nisa.dma_copy(dst=strip_sbuf, src=blocks[:, start : start + length])
+            strip_sbuf = load(blocks[:, start : start + length], length, dtype=dtype)
         if column != loaded_column:
             loaded_column, height = column, min(BLOCK, x.shape[0] - column * BLOCK)
-            x_sbuf = nl.ndarray(shape=(height, width), dtype=dtype, buffer=nl.sbuf)
-            nisa.dma_copy(dst=x_sbuf, src=x[column * BLOCK : column * BLOCK + height, panel])
+            rows = slice(column * BLOCK, column * BLOCK + height)
+            x_sbuf = load(x[rows, panel], width, dtype=dtype, partitions=height)
 
         is_open = row in sums_psum
         if not is_open:
@@ -79,12 +81,3 @@ def _multiply_group(
         sum_sbuf = nl.ndarray(shape=sums_shape, dtype=out.dtype, buffer=nl.sbuf)
         nisa.tensor_copy(dst=sum_sbuf, src=sum_psum)
         nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=sum_sbuf)
-
-
-def _store_zeros(out: Tensor, rows: tuple[int, ...], first_column: Index, width: int) -> None:
-    if not rows:
-        return
-    panel = nl.ds(start=first_column, size=width)
-    zeros_sbuf = filled(0.0, width, dtype=out.dtype)
-    for row in rows:
-        nisa.dma_copy(dst=out[row * BLOCK : (row + 1) * BLOCK, panel], src=zeros_sbuf)

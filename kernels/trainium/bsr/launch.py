@@ -17,11 +17,16 @@ from ..vector.layout import padded_length
 from .layout import BLOCK, Blocking, Reordering
 
 
-class _FilledBlocks(NeuronMatrix):
-    """A matrix in blocks that may have been filled up with zeros."""
+class BlockMatrix(NeuronMatrix):
+    """BSR, as the parts of `layout`. Its blocks may have been filled up with zeros."""
 
     layout = "bsr"
-    _blocking: Blocking
+
+    def __init__(
+        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, blocking: Blocking
+    ) -> None:
+        self._blocking = blocking
+        super().__init__(core, matrix, dtype)
 
     def _suited_to(self, x: Array) -> NeuronMatrix:
         # An added zero times an Inf or NaN would put NaN in rows that do not refer to it. The
@@ -37,23 +42,14 @@ class _FilledBlocks(NeuronMatrix):
     def _gathered(self) -> SlicedMatrix:
         return SlicedMatrix(self._core, copy(self._host), self.dtype)
 
-
-class BlockMatrix(_FilledBlocks):
-    """BSR, as the parts of `layout`."""
-
-    def __init__(
-        self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, blocking: Blocking
-    ) -> None:
-        self._blocking = blocking
-        super().__init__(core, matrix, dtype)
-
     def _own_bytes(self) -> int:
         return sum(blocks.nbytes for blocks in self._blocks)
 
     def _operands(self) -> Operands | None:
         if not self._blocking.fits_one_launch:
             return None
-        return Operands(self._blocking.parts[0].structure, self._blocks[0])
+        structure = self._blocking.parts[0].structure
+        return Operands(structure, self._blocks[0], order=self._blocking.order)
 
     def _upload_values(self, values: NDArray[np.float32]) -> None:
         self._blocks = list(map(self._core.upload, self._blocking.fill(values, self.dtype)))
@@ -73,28 +69,19 @@ class BlockMatrix(_FilledBlocks):
         return self._as(result, dtype)
 
 
-class ReorderedMatrix(_FilledBlocks):
+class ReorderedMatrix(BlockMatrix):
     """Blocks of `A[order][:, order]`. A gather before a product and one after hide the order."""
 
     def __init__(
         self, core: LogicalCore, matrix: HostMatrix, dtype: np.dtype, reordering: Reordering
     ) -> None:
-        self._reordering, self._blocking = reordering, reordering.blocking
         self._before = Gathers.permuting(core, reordering.order)
         self._after = Gathers.permuting(core, np.argsort(reordering.order))
-        super().__init__(core, matrix, dtype)
+        super().__init__(core, matrix, dtype, reordering)
 
     def _own_bytes(self) -> int:
-        return self._inner.nbytes + int(self._before.indices.nbytes + self._after.indices.nbytes)
-
-    def _operands(self) -> Operands | None:
-        operands = self._inner._operands()
-        return operands and operands._replace(order=self._reordering.order)
-
-    def _upload_values(self, values: NDArray[np.float32]) -> None:
-        matrix = self._reordering.apply(values)
-        self._inner = BlockMatrix(self._core, matrix, self.dtype, self._blocking)
+        return super()._own_bytes() + int(self._before.indices.nbytes + self._after.indices.nbytes)
 
     def _product(self, x: Array, dtype: np.dtype) -> Array:
         permuted = self._before.product(None, x, dtype_of(x))
-        return self._after.product(None, self._inner._product(permuted, dtype), dtype)
+        return self._after.product(None, super()._product(permuted, dtype), dtype)

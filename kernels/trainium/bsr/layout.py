@@ -7,14 +7,13 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array, get_index_dtype
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from ...arrays import HostMatrix, with_data
 from .. import hardware
-from ..csr.layout import numbered_blocks
-from ..registry import Registry
+from ..csr.layout import Integers, numbered_blocks
+from ..registry import Keyed
 from ..vector.layout import padded_length
 
 BLOCK = hardware.PARTITIONS
@@ -22,8 +21,6 @@ BLOCKS_PER_DMA = 16
 
 LAUNCH_BUDGET = 8192
 """Blocks and block rows that one launch unrolls, which keeps it under 50,000 instructions."""
-
-Integers = NDArray[np.integer]
 
 
 class Group(NamedTuple):
@@ -41,10 +38,9 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Structure:
+class Structure(Keyed):
     """What a kernel unrolls. It gets the short `key` instead, so a launch costs the same always."""
 
-    key: str
     block_rows: int
     shares: tuple[Share, ...]
 
@@ -64,16 +60,15 @@ class Part(NamedTuple):
     stored: slice
 
 
-_structures: Registry[Structure] = Registry()
-find_structure = _structures.find
-
-
 class Blocking:
     """Which blocks a pattern touches, and where each of its values goes.
 
     The matrix's own blocks are cut into the largest cells that cannot straddle one of ours. For
     CSR a cell is an entry. Unless `adds_zeros`, the cells fill every block that they touch.
     """
+
+    order: Integers | None = None
+    """If there is one, the blocks are those of `A[order][:, order]`."""
 
     def __init__(self, matrix: HostMatrix) -> None:
         self._source = height, width = getattr(matrix, "blocksize", (1, 1))
@@ -180,31 +175,27 @@ def block_seconds(blocks: float, itemsize: int, columns: int) -> float:
     return blocks * panels * block / hardware.PHYSICAL_CORES
 
 
-class Reordering(NamedTuple):
-    """A square matrix with its rows and columns in reverse Cuthill-McKee order.
+class Reordering(Blocking):
+    """The blocks of a square matrix with its rows and columns in reverse Cuthill-McKee order.
 
-    `pattern` is `A[order][:, order]` in CSR, and its value i is the source's `places[i]`.
+    `fill` takes the values in their given order, and `read` leaves them in the new one.
     """
 
     order: Integers
-    places: Integers
-    pattern: HostMatrix
-    blocking: Blocking
 
-    @classmethod
-    def of(cls, matrix: HostMatrix) -> "Reordering":
+    def __init__(self, matrix: HostMatrix) -> None:
         numbered = numbered_blocks(matrix, 1)
         graph = with_data(numbered, np.ones(numbered.nnz, bool), copy=True)
-        order = reverse_cuthill_mckee(graph)
-        rows = numbered[order]
-        arrays = rows.data, np.argsort(order)[rows.indices], rows.indptr
+        self.order = reverse_cuthill_mckee(graph)
+        rows = numbered[self.order]
+        arrays = rows.data, np.argsort(self.order)[rows.indices], rows.indptr
         pattern = csr_array(arrays, matrix.shape)
         pattern.sort_indices()
-        return cls(order, pattern.data - 1, pattern, Blocking(pattern))
+        self._places = pattern.data - 1
+        super().__init__(pattern)
 
-    def apply(self, values: np.ndarray) -> HostMatrix:
-        """The reordered matrix, for the source's flat `values`."""
-        return with_data(self.pattern, values[self.places])
+    def fill(self, values: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
+        return super().fill(values[self._places], dtype)
 
 
 def _arrange(block_rows: int, rows: Integers, columns: Integers) -> tuple[Structure, Integers]:
@@ -223,8 +214,7 @@ def _arrange(block_rows: int, rows: Integers, columns: Integers) -> tuple[Struct
             groups.append(Group(len(order), tuple(blocks)))
             order += members.tolist()
         shares.append(Share(tuple(groups), tuple(mine[counts[mine] == 0].tolist())))
-    structure = _structures.add(shares, lambda key: Structure(key, block_rows, tuple(shares)))
-    return structure, np.array(order, np.int64)
+    return Structure(block_rows, tuple(shares)).registered(), np.array(order, np.int64)
 
 
 def deal_rows(counts: np.ndarray) -> Integers:

@@ -17,6 +17,7 @@ from ..tiles import (
     from_row,
     in_groups,
     in_parts,
+    load,
     product,
     sbuf,
     shared,
@@ -24,7 +25,7 @@ from ..tiles import (
     store_zeros,
     this_core,
 )
-from .layout import Bucket, Plan, find_plan, rows_in, slots_in
+from .layout import Bucket, Plan, rows_in, slots_in
 
 # An instruction takes at least 64 cycles, so narrower rows are scaled a whole batch at a time.
 _WIDE_ROW = 64
@@ -49,7 +50,7 @@ def csr_product(
     Precision
         float32 or bfloat16 operands. Sums are float32, and are rounded once to `dtype`.
     """
-    plan, columns = find_plan(key), x.shape[1]
+    plan, columns = Plan.find(key), x.shape[1]
     out = shared(plan.rows, plan.block * columns, dtype=getattr(nl, dtype))
     CsrProduct(plan, indices, values, columns, x.dtype)(out, x)
     return out
@@ -65,10 +66,8 @@ class CsrProduct:
         width = plan.block * columns
         # Padding gathers a last row of zeros. A zero weight on a real row would not do: it turns
         # that row's Inf into a NaN elsewhere.
-        self._operand, self._size = (
-            shared(plan.columns + 1, width, dtype=dtype),
-            plan.columns * width,
-        )
+        self._operand = shared(plan.columns + 1, width, dtype=dtype)
+        self._size = plan.columns * width
         store_zeros(self._operand, self._size, self._size + width)
         # A single pass leaves no partial sums.
         self._parts = shared(plan.part_rows, width) if plan.part_rows else self._operand
@@ -100,9 +99,9 @@ class CsrProduct:
         """Sum `count` of this core's batches of a bucket, from its batch `first`."""
         (width, depth, batches), (core, cores) = bucket, this_core()
         row = (first + core * batches // cores) * (PARTITIONS * depth)
-        load = partial(_load_batches, row * width + first_slot, count, depth * width)
-        indices_sbuf = load(self._indices, nl.int32)
-        values_sbuf = None if values is None else load(values, nl.float32)
+        load_batches = partial(_load_batches, row * width + first_slot, count, depth * width)
+        indices_sbuf = load_batches(self._indices, nl.int32)
+        values_sbuf = None if values is None else load_batches(values, nl.float32)
         for at in range(count):
             terms_sbuf = gather(source, indices_sbuf[:, at, :], self._plan.batched)
             if values_sbuf is None:
@@ -136,10 +135,8 @@ def gather(x: Tensor, indices_sbuf: Tensor, batched: bool) -> Tensor:
 def _load_batches(slot: Index, count: int, slots: int, table: Tensor, dtype: DTypeLike) -> Tensor:
     """The table's rows for `count` batches, in one DMA, as a (128, count, elements) tile."""
     run = slots * table.shape[1]
-    batches_sbuf = sbuf(count, run, dtype=dtype)
     pattern = [[run, PARTITIONS], [run * PARTITIONS, count], [1, run]]
-    nisa.dma_copy(dst=batches_sbuf, src=from_row(table, slot, pattern))
-    return batches_sbuf
+    return load(from_row(table, slot, pattern), count, run, dtype=dtype)
 
 
 def _add_slots(terms_sbuf: Tensor, width: int) -> Tensor:

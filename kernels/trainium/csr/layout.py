@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ...arrays import HostMatrix, with_data
 from ...indexing import ranges_from
 from ..hardware import LOOP_SECONDS, PARTITIONS, PHYSICAL_CORES, UNROLL, dma_seconds, engine_seconds
-from ..registry import Registry
+from ..registry import Keyed
 from ..vector.layout import ROW_MULTIPLE, padded_length
 
 MAX_SLOTS = 32
@@ -51,10 +51,9 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Keyed):
     """What the kernel is traced for. Rows and `columns` count blocks of `block`×`block`."""
 
-    key: str
     passes: tuple[tuple[Bucket, ...], ...]
     columns: int
     block: int
@@ -76,22 +75,18 @@ class Plan:
         return _GATHERED_ELEMENTS // (1 if self.block == 1 else 2 * self.block)
 
 
-_plans: Registry[Plan] = Registry()
-find_plan = _plans.find
-
-
 def plan_of(
     passes: list[Pass], columns: int, batched: bool, block: int = 1, has_gaps: bool = False
 ) -> tuple[Plan, NDArray[np.int32]]:
     """The plan for some passes, and the table of all their indices."""
-    fields = tuple(each.buckets for each in passes), columns, block, has_gaps, batched
+    plan = Plan(tuple(each.buckets for each in passes), columns, block, has_gaps, batched)
     table = np.concatenate([each.indices for each in passes])
     if batched:
         buckets = [bucket for each in passes for bucket in each.buckets]
         ends = np.cumsum([slots_in([bucket]) for bucket in buckets])
         for part, bucket in zip(np.split(table, ends[:-1]), buckets, strict=True):
             part[:] = gather_order(part.reshape(bucket.batches, PARTITIONS, -1)).ravel()
-    return _plans.add(fields, lambda key: Plan(key, *fields)), table[:, None]
+    return plan.registered(), table[:, None]
 
 
 def gather_order(tiles: Integers) -> Integers:

@@ -20,6 +20,7 @@ from ..tiles import (
     from_element,
     from_row,
     in_parts,
+    load,
     load_rows,
     repeat,
     sbuf,
@@ -29,7 +30,7 @@ from ..tiles import (
     this_core,
 )
 from ..vector.layout import ROW_MULTIPLE
-from .layout import TILE_ELEMENTS, Plan, find_plan
+from .layout import TILE_ELEMENTS, Plan
 
 _LEAST_WINDOW = 512  # A DMA of fewer elements in a partition takes no less time.
 
@@ -59,9 +60,9 @@ def dia_product(
     Precision
         float32 or bfloat16 operands. Sums are float32, and are rounded once to `dtype`.
     """
-    plan, columns = find_plan(key), x.shape[1]
+    plan, columns = Plan.find(key), x.shape[1]
     out = shared(plan.rows, columns, dtype=getattr(nl, dtype))
-    DiaProduct(plan, diagonals, indices, values, targets, columns, x.dtype)(out, x)
+    DiaProduct(plan, (diagonals, indices, values, targets), columns, x.dtype)(out, x)
     return out
 
 
@@ -80,41 +81,27 @@ class Operand:
         for run in plan.runs(max(depth, _LEAST_WINDOW // columns)):
             first = plan.offsets[run[0]]
             length = depth + plan.offsets[run[-1]] - first
-            window_sbuf = sbuf(length * columns)
             pattern = [[stride * columns, PARTITIONS], [1, length * columns]]
             source = from_row(self.tensor, row + (plan.margin + first), pattern)
-            nisa.dma_copy(dst=window_sbuf, src=source)
-            by_row_sbuf = window_sbuf.reshape(shape=(PARTITIONS, length, columns))
+            rows_sbuf = load(source, length * columns).reshape(shape=(PARTITIONS, length, columns))
             for at in run:
-                yield by_row_sbuf[:, nl.ds(start=plan.offsets[at] - first, size=depth), :]
+                yield rows_sbuf[:, nl.ds(start=plan.offsets[at] - first, size=depth), :]
 
 
 def load_diagonals(diagonals: Tensor, row: Index, depth: int) -> Tensor:
     """Their values for `128 * depth` rows, as a (128, diagonals, depth) tile."""
     count, rows = diagonals.shape
     pattern = [[depth, PARTITIONS], [rows, count], [1, depth]]
-    values_sbuf = sbuf(count, depth)
-    nisa.dma_copy(dst=values_sbuf, src=from_element(diagonals, row, pattern))
-    return values_sbuf
+    return load(from_element(diagonals, row, pattern), count, depth)
 
 
 class DiaProduct:
     """`dia_product` for other kernels, which make it outside their device loops."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        diagonals: Tensor,
-        indices: Tensor | None,
-        values: Tensor | None,
-        targets: Tensor | None,
-        columns: int,
-        dtype: Any,
-    ) -> None:
-        self._plan, self._diagonals, self._targets = plan, diagonals, targets
+    def __init__(self, plan: Plan, arrays: tuple[Any, ...], columns: int, dtype: DTypeLike) -> None:
+        self._plan, (self._diagonals, indices, values, self._targets) = plan, arrays
         self._operand = Operand(plan, plan.columns, columns, dtype)
         if plan.remainder:
-            assert indices is not None
             self._remainder = CsrProduct(plan.remainder, indices, values, columns, dtype)
             self._compact = shared(plan.remainder.rows, columns)
             self._scattered = shared(plan.rows + ROW_MULTIPLE, columns)
@@ -153,9 +140,7 @@ class DiaProduct:
 
     def _scatter_remainder(self, x: Tensor) -> None:
         """Multiply by the remainder, and put its few rows in their places among zeros."""
-        (core, cores), columns = this_core(), x.shape[1]
-        targets = self._targets
-        assert targets is not None
+        (core, cores), columns, targets = this_core(), x.shape[1], self._targets
 
         def scatter(tile: Index) -> None:
             row = (tile * cores + core) * PARTITIONS

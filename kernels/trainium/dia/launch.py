@@ -9,8 +9,8 @@ from ..csr.launch import Gathers
 from ..device import LogicalCore
 from ..krylov.layout import Operands
 from ..matrix import Fallback, NeuronMatrix, padded_table
-from ..vector.layout import ROW_MULTIPLE
-from .layout import Diagonals, Split
+from ..vector.layout import ROW_MULTIPLE, padded_length
+from .layout import Diagonals, Plan, Split
 
 
 class DiagonalMatrix(NeuronMatrix):
@@ -30,8 +30,9 @@ class DiagonalMatrix(NeuronMatrix):
         self._remainder = self._targets = None
         if len(split.off):
             self._remainder = Gathers(core, split.indptr, split.indices, matrix.shape[1])
-            self._targets = core.upload(split.scatter_table())
-        self._plan = split.plan(self._remainder.plan if self._remainder else None)
+            self._targets = core.upload(split.targets)
+        (m, n), rest = matrix.shape, self._remainder.plan if self._remainder else None
+        self._plan = Plan(padded_length(m), n, diagonals.offsets, split.has_gaps, rest).registered()
         super().__init__(core, matrix, dtype, fallback)
 
     def _own_bytes(self) -> int:

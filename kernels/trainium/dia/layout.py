@@ -10,7 +10,7 @@ from ...arrays import HostMatrix
 from ...indexing import offsets_of, rows_of
 from ..csr import layout as csr
 from ..hardware import PARTITIONS, PHYSICAL_CORES, dma_seconds, engine_seconds
-from ..registry import Registry
+from ..registry import Keyed
 from ..vector.layout import padded_length
 
 TILE_ELEMENTS = 4096
@@ -30,10 +30,9 @@ def diagonal_seconds(products: int) -> float:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Keyed):
     """What the kernel is traced for. `rows` is padded, and `offsets` rise."""
 
-    key: str
     rows: int
     columns: int
     offsets: tuple[int, ...]
@@ -60,10 +59,6 @@ class Plan:
         yield range(start, len(self.offsets))
 
 
-_plans: Registry[Plan] = Registry()
-find_plan = _plans.find
-
-
 class Diagonals(NamedTuple):
     """The diagonals that are worth storing, and how many entries lie off them."""
 
@@ -78,7 +73,7 @@ class Diagonals(NamedTuple):
         if not entries or entries > _MAX_DIAGONALS * min(m, n) / _LEAST_SHARE:
             return None
         pattern = csr.numbered_blocks(matrix, 1)
-        offsets, counts = _count_offsets(pattern.indices - rows_of(pattern.indptr))
+        offsets, counts = np.unique(pattern.indices - rows_of(pattern.indptr), return_counts=True)
         fullest = np.argsort(-counts, kind="stable")[:_MAX_DIAGONALS]
         choices = [
             cls((m, n), tuple(sorted(offsets[fullest[:count]].tolist())), entries - held)
@@ -106,7 +101,8 @@ class Split:
     """Where each entry of a matrix goes.
 
     Entry `on[i]` goes to element `slots[i]` of the (diagonals, rows) table. The entries `off` are
-    those of a CSR pattern of `indptr` and `indices`, whose rows are the matrix's `targets`.
+    those of a CSR pattern of `indptr` and `indices`, whose rows are the matrix's `targets`. Those
+    are padded with spare rows past the last, since a scatter cannot repeat a row.
     """
 
     def __init__(self, matrix: HostMatrix, offsets: tuple[int, ...]) -> None:
@@ -121,23 +117,9 @@ class Split:
         is_on &= owners[slots] == places
 
         self.on, self.slots, self.off = places[is_on], slots[is_on], places[~is_on]
-        self.targets, lengths = np.unique(rows[~is_on], return_counts=True)
+        targets, lengths = np.unique(rows[~is_on], return_counts=True)
+        spare = height + np.arange(padded_length(len(targets)) - len(targets))
+        self.targets = np.append(targets, spare).astype(np.int32)[:, None]
         self.indptr, self.indices = offsets_of(lengths), pattern.indices[~is_on]
         inside = np.minimum(m, n - known) - np.maximum(0, -known)
-        self._fields = height, n, offsets, bool(len(self.on) < inside.sum())
-
-    def plan(self, remainder: csr.Plan | None) -> Plan:
-        return _plans.add(
-            (self._fields, remainder), lambda key: Plan(key, *self._fields, remainder)
-        )
-
-    def scatter_table(self) -> csr.Integers:
-        """`targets`, padded with spare rows past the last. A scatter cannot repeat a row."""
-        spare = np.arange(padded_length(len(self.targets)) - len(self.targets)) + self._fields[0]
-        return np.append(self.targets, spare).astype(np.int32)[:, None]
-
-
-def _count_offsets(distances: csr.Integers) -> tuple[csr.Integers, csr.Integers]:
-    ordered = np.sort(distances)
-    starts = np.flatnonzero(np.diff(ordered, prepend=ordered[0] - 1))
-    return ordered[starts], np.diff(starts, append=len(ordered))
+        self.has_gaps = bool(len(self.on) < inside.sum())

@@ -4,11 +4,10 @@ import inspect
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache, update_wrapper
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial, update_wrapper
 from threading import RLock
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -43,62 +42,46 @@ class Kernel:
         require(lnc in (1, 2), f"a logical core has 1 or 2 physical cores, not {lnc}")
 
         given = _signature(self.func).bind(*args, **kwargs).arguments
-        tensors = [name for name, value in given.items() if _is_tensor(value)]
-        arrays = {name: to_numpy(given[name]) for name in tensors}
-        key = tuple(
-            (name, _Input(arrays[name].shape, arrays[name].dtype))
-            if name in arrays
-            else (name, _Constant(value, _spelling(name, value)))
-            for name, value in given.items()
+        arrays = {name: to_numpy(value) for name, value in given.items() if _is_tensor(value)}
+        constants = {name: value for name, value in given.items() if name not in arrays}
+        signature = (
+            (self.func, lnc),
+            *((name, array.shape, array.dtype) for name, array in arrays.items()),
+            *((name, _spelling(name, value)) for name, value in constants.items()),
         )
-        programs = _traces.get(self.func, lnc, key)
+        programs = _traces.get(signature, partial(_trace, self.func, lnc, arrays, constants))
 
         profiles = active_profiles.get()
         usages = [Usage(code_size=program.code_size) for program in programs] if profiles else None
         written = run(programs, list(arrays.values()), usages)
         for each in profiles:
-            name, signature = self.func.__name__, (self.func, lnc, key)
+            name = self.func.__name__
             each.records.append(Launch(name, tuple(usages or ()), active_device.get(), signature))
 
         def result(tensor: NkiTensor) -> np.ndarray | Any:
             require(tensor.storage in written, f"the output {tensor.storage} has unwritten parts")
             array = written[tensor.storage].reshape(tensor.shape)
-            wants_torch = any(not isinstance(given[name], np.ndarray) for name in tensors)
+            wants_torch = any(not isinstance(given[name], np.ndarray) for name in arrays)
             return to_torch(array) if wants_torch else array
 
         returned = programs[0].returned
         return result(returned) if isinstance(returned, NkiTensor) else tuple(map(result, returned))
 
 
-@dataclass(frozen=True)
-class _Input:
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-
-@dataclass(frozen=True)
-class _Constant:
-    value: Any
-    spelling: str  # Tells apart 1, 1.0 and True, which are equal.
-
-
-_Key: TypeAlias = tuple[tuple[str, _Input | _Constant], ...]
-
-
 class _TraceCache:
     """The traces last used. Like the SDK's cache, it sees arguments and not closures or globals."""
 
     def __init__(self) -> None:
-        self._programs: OrderedDict[object, list[Program]] = OrderedDict()
+        self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
         self._instructions = 0
         self._lock = RLock()
 
-    def get(self, func: Callable[..., Any], lnc: int, key: _Key) -> list[Program]:
+    def get(self, signature: Hashable, trace: Callable[[], list[Program]]) -> list[Program]:
         with self._lock:
-            if programs := self._programs.get((func, lnc, key)):
-                self._programs.move_to_end((func, lnc, key))
+            if programs := self._programs.get(signature):
+                self._programs.move_to_end(signature)
                 return programs
-            programs = self._programs[func, lnc, key] = _trace(func, lnc, key)
+            programs = self._programs[signature] = trace()
             self._instructions += sum(program.code_size for program in programs)
             while self._instructions > _KEPT_INSTRUCTIONS or len(self._programs) > _KEPT_TRACES:
                 _, oldest = self._programs.popitem(last=False)
@@ -116,6 +99,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def _spelling(name: str, value: object) -> str:
+    """A constant as text, which tells apart 1, 1.0 and True, though they are equal."""
     if isinstance(value, tuple):
         return f"({','.join(_spelling(name, item) for item in value)})"
     require(
@@ -126,16 +110,16 @@ def _spelling(name: str, value: object) -> str:
     return repr(value)
 
 
-def _trace(func: Callable[..., Any], lnc: int, key: _Key) -> list[Program]:
+def _trace(
+    func: Callable[..., Any], lnc: int, arrays: dict[str, np.ndarray], constants: dict[str, Any]
+) -> list[Program]:
     storages = {
-        name: Storage(given.shape, given.dtype, MemoryRegion.shared_hbm, argument=name)
-        for name, given in key
-        if isinstance(given, _Input)
+        name: Storage(array.shape, array.dtype, MemoryRegion.shared_hbm, argument=name)
+        for name, array in arrays.items()
     }
     for storage in storages.values():
         check_allocation(storage)
-    arguments = {name: given.value for name, given in key if isinstance(given, _Constant)}
-    arguments |= {name: NkiTensor.of(storage) for name, storage in storages.items()}
+    arguments = constants | {name: NkiTensor.of(storage) for name, storage in storages.items()}
 
     programs = [Program(core, lnc, list(storages.values())) for core in range(lnc)]
     for program in programs:

@@ -120,25 +120,24 @@ class Program:
         instruction.start = instruction.end = self.code_size
         self.code_size += 1
         self._append(instruction)
-        for output in instruction.outputs:
-            if isinstance(output, NkiTensor):
-                self._check_first_write(instruction.name, output)
+        written = [output for output in instruction.outputs if isinstance(output, NkiTensor)]
+        for output in written:
+            self._check_first_write(instruction.name, output)
         for operand in (*instruction.inputs, *instruction.outputs):
             self._use(operand, instruction)
-        for output in instruction.outputs:
-            if isinstance(output, NkiTensor):
-                require(
-                    output.storage.argument is None,
-                    f"{instruction.name} writes to {output.storage}; arguments are read-only",
-                )
-                require(
-                    not output.repeats_elements(),
-                    f"{instruction.name} writes to a broadcast view, or one that overlaps itself",
-                )
-                if output.buffer is MemoryRegion.psum:
-                    self._psum_written(output)[...] = True
-                    if instruction.name != "nc_matmul":
-                        self._close_groups(output)
+        for output in written:
+            require(
+                output.storage.argument is None,
+                f"{instruction.name} writes to {output.storage}; arguments are read-only",
+            )
+            require(
+                not output.repeats_elements(),
+                f"{instruction.name} writes to a broadcast view, or one that overlaps itself",
+            )
+            if output.buffer is MemoryRegion.psum:
+                self._psum_written(output)[...] = True
+                if instruction.name != "nc_matmul":
+                    self._close_groups(output)
 
     @contextmanager
     def inside(self, loop: Loop) -> Iterator[None]:

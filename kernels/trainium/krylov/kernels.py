@@ -15,7 +15,6 @@ Precision
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import nki
 import nki.isa as nisa
@@ -28,6 +27,7 @@ from ..tiles import (
     filled,
     from_element,
     from_row,
+    load,
     load_everywhere,
     output_like,
     product,
@@ -46,7 +46,7 @@ from .layout import (
     TRIPS_PER_ROUND,
     WORKSPACES,
     Basis,
-    find_plan,
+    Plan,
 )
 from .methods import METHODS
 from .space import Scalar, Space, copy, scalars_in, scale
@@ -73,7 +73,7 @@ def krylov_steps(
     them all, of `plan.unroll` steps each; and the single steps that follow. Returns x, the next
     state, and (k * MAX_STEPS, RECORD) for what each step reports, or zeros if it was not taken.
     """
-    plan, workspace, (rows, k) = find_plan(key), WORKSPACES[method], b.shape
+    plan, workspace, (rows, k) = Plan.find(key), WORKSPACES[method], b.shape
     x, next_state, history = output_like(b), output_like(state), shared(k * MAX_STEPS, RECORD)
     store_zeros(history, 0, history.size)
     space = Space(plan, (dense, indices, values, targets), order, diagonal, rows)
@@ -147,7 +147,7 @@ def gmres_cycle(
     ends with the squared norm of the residual at a restart. Each other has a step's coefficients
     and, last, the squared norm of what is left.
     """
-    plan, (rows, k) = find_plan(key), b.shape
+    plan, (rows, k) = Plan.find(key), b.shape
     x, next_state = output_like(b), output_like(state)
     history = shared(k * (MAX_ARNOLDI_STEPS + 1), weights.shape[1] + 1)
     store_zeros(history, 0, history.size)
@@ -239,7 +239,17 @@ class _Arnoldi:
 
     def add_members(self, column: Index, weights_sbuf: Tensor, op: object, chunks: Scalar) -> None:
         """`w = w op V weights`."""
-        self._for_each_chunk(column, chunks, partial(self._add_chunk, weights_sbuf, op))
+        members, depth = self._basis.members, self._space.depth
+
+        def add_chunk(chunk_sbuf: Tensor, numbers: object) -> None:
+            mine_sbuf, sum_sbuf = sbuf(members), sbuf(depth)
+            copy(mine_sbuf, weights_sbuf[:, numbers])
+            spread_sbuf = mine_sbuf.expand_dim(dim=2).broadcast(dim=2, size=depth)
+            terms_sbuf = product(chunk_sbuf, spread_sbuf).permute(dims=(0, 2, 1))
+            nisa.tensor_reduce(dst=sum_sbuf, op=nl.add, data=terms_sbuf, axis=(2,))
+            nisa.tensor_tensor(dst=self.w_sbuf, data1=self.w_sbuf, data2=sum_sbuf, op=op)
+
+        self._for_each_chunk(column, chunks, add_chunk)
 
     def _project(self, chunk_sbuf: Tensor, numbers: object) -> None:
         members = self._basis.members
@@ -249,18 +259,6 @@ class _Arnoldi:
             dst=self._parts_sbuf[:, numbers], op=nl.add, data=products_sbuf, axis=(2,)
         )
 
-    def _add_chunk(
-        self, weights_sbuf: Tensor, op: object, chunk_sbuf: Tensor, numbers: object
-    ) -> None:
-        depth, mine_sbuf = self._space.depth, sbuf(self._basis.members)
-        copy(mine_sbuf, weights_sbuf[:, numbers])
-        terms_sbuf = product(chunk_sbuf, mine_sbuf.expand_dim(dim=2).broadcast(dim=2, size=depth))
-        sum_sbuf = sbuf(depth)
-        nisa.tensor_reduce(
-            dst=sum_sbuf, op=nl.add, data=terms_sbuf.permute(dims=(0, 2, 1)), axis=(2,)
-        )
-        nisa.tensor_tensor(dst=self.w_sbuf, data1=self.w_sbuf, data2=sum_sbuf, op=op)
-
     def _for_each_chunk(
         self, column: Index, chunks: Scalar, body: Callable[[Tensor, object], None]
     ) -> None:
@@ -268,8 +266,7 @@ class _Arnoldi:
         members, depth = self._basis.members, self._space.depth
 
         def visit(chunk: Index) -> None:
-            chunk_sbuf = sbuf(members * depth)
-            nisa.dma_copy(dst=chunk_sbuf, src=self.members(column, chunk * members, members))
+            chunk_sbuf = load(self.members(column, chunk * members, members), members * depth)
             numbers = nl.ds(start=chunk * members, size=members)
             body(chunk_sbuf.reshape(shape=(PARTITIONS, members, depth)), numbers)
 

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     def steps_per_launch(self, k: int, most: int) -> int:
         return int(np.clip(_LONGEST_LAUNCH_SECONDS / (k * self.product_seconds), 1, most))
 
-    def controls(self, *values: float) -> Array:
+    def controls(self, *values: float | np.floating) -> Array:
         return self.core.upload(np.array([values], np.float32))
 
 
@@ -65,9 +65,7 @@ class Run(FusedSteps):
         problem, core = self._problem, self._problem.core
         trips, singles = divmod(count, problem.plan.unroll)
         rounds = -(-trips // TRIPS_PER_ROUND)
-        controls = problem.controls(
-            float(self._goal), not self._has_started, rounds, trips, singles
-        )
+        controls = problem.controls(self._goal, not self._has_started, rounds, trips, singles)
         x, self._state, history = core.launch(
             core.kernels.krylov.krylov_steps,
             *(*self._inputs, self._state, controls, problem.plan.key, self._method),

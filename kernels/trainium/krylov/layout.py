@@ -13,7 +13,7 @@ from ..bsr.layout import BLOCK, Structure
 from ..csr import layout as csr
 from ..dia import layout as dia
 from ..hardware import PARTITIONS, SBUF_BYTES
-from ..registry import Registry
+from ..registry import Keyed
 
 MAX_STEPS: Final = 256
 """In one launch of `krylov_steps`."""
@@ -100,10 +100,9 @@ class Basis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Keyed):
     """What a solver's kernel is traced for."""
 
-    key: str
     product: ProductPlan
     is_resident: bool
     """Whether the matrix stays in SBUF, or is read from HBM at each step."""
@@ -113,15 +112,6 @@ class Plan:
     def unroll(self) -> int:
         """The steps in a trip of the loop. Beside a streamed product, a trip costs little."""
         return 4 if self.is_resident else 1
-
-
-_plans: Registry[Plan] = Registry()
-find_plan = _plans.find
-
-
-def plan_of(product: ProductPlan, is_resident: bool, batched: bool) -> Plan:
-    contents = type(product).__module__, product.key, is_resident, batched
-    return _plans.add(contents, lambda key: Plan(key, product, is_resident, batched))
 
 
 class Needs(NamedTuple):

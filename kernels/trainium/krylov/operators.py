@@ -26,15 +26,14 @@ _TILE_COLUMNS = PARTITIONS // COLUMN_TILES
 
 def operator(plan: Plan, arrays: tuple[Any, ...], rows: int) -> Multiply:
     """The product with a matrix of `layout.Operands`, for vectors of so many padded rows."""
-    inner, (dense, indices, values, targets) = plan.product, arrays
+    inner, (dense, indices, values, _) = plan.product, arrays
     if isinstance(inner, csr.Plan):
         multiply = CsrProduct(inner, indices, values, 1, nl.float32)
         return _Streamed(multiply, rows, (inner.rows, inner.block))
     if isinstance(inner, dia.Plan):
         if plan.is_resident:
             return _ResidentDiagonals(inner, dense)
-        by_diagonals = DiaProduct(inner, dense, indices, values, targets, 1, nl.float32)
-        return _Streamed(by_diagonals, rows, (rows, 1))
+        return _Streamed(DiaProduct(inner, arrays, 1, nl.float32), rows, (rows, 1))
     if plan.is_resident:
         return _ResidentBlocks(inner, dense)
     return _Streamed(partial(multiply_blocks, inner, dense), rows, (rows, 1))

@@ -1,6 +1,5 @@
 """Decides where a solve's matrix lies: in SBUF if it fits there beside the vectors, else in HBM."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from ...arrays import HostMatrix
@@ -13,7 +12,7 @@ from ..dia import layout as dia
 from ..hardware import LAUNCH_SECONDS, PARTITIONS
 from ..vector.layout import padded_length
 from .launch import Problem
-from .layout import Needs, Operands, ProductPlan, order_table, plan_of
+from .layout import Needs, Operands, Plan, order_table
 
 # A step that is not fused takes this many launches or more, but its columns share each product.
 _UNFUSED_LAUNCHES = 8
@@ -31,70 +30,65 @@ class Placement:
         self._core, self._host, self._packed = core, host, packed
         self._rows = padded_length(host.shape[0])
         self.depth = self._rows // (PARTITIONS * core.lnc)
-        self._problems: dict[str, Problem] = {}
 
     def problem(self, vectors: Needs, k: int) -> Problem | None:
         """The quickest that fits beside `vectors`, unless k columns are better served together."""
-        problem = next(self._candidates(vectors), None)
+        problem = self._quickest(vectors)
         if problem and (k - 1) * problem.product_seconds < _UNFUSED_LAUNCHES * LAUNCH_SECONDS:
             return problem
         return None
 
-    def _candidates(self, vectors: Needs) -> Iterator[Problem]:
-        packed = self._packed
-        if packed and self._diagonals_fit(packed.plan, vectors):
-            yield self._problem("diagonals", packed, True)
+    def _quickest(self, vectors: Needs) -> Problem | None:
+        plan, cores = self._packed and self._packed.plan, self._core.lnc
+        if isinstance(plan, dia.Plan) and not plan.remainder:
+            diagonals = Needs.of_diagonals(len(plan.offsets), self.depth)
+            if vectors.fits_with(diagonals):
+                return self._resident_diagonals
 
         # Bounds come first, so that a large matrix is not inspected again.
-        fewest = max(self._host.data.size // BLOCK**2 // self._core.lnc, self.depth)
+        fewest = max(self._host.data.size // BLOCK**2 // cores, self.depth)
         if self._blocks_fit(fewest, vectors):
-            blocking, reordering = self._fewest_blocks
-            if self._blocks_fit(blocking.most_in_a_share(self._core.lnc), vectors):
-                yield self._in_blocks(blocking, reordering)
-
-        if packed and vectors.fits_with(Needs.of_streaming()):
-            yield self._problem("streamed", packed, False)
-
-    def _diagonals_fit(self, plan: ProductPlan, vectors: Needs) -> bool:
-        if not isinstance(plan, dia.Plan) or plan.remainder:
-            return False
-        return vectors.fits_with(Needs.of_diagonals(len(plan.offsets), self.depth))
+            blocks = self._fewest_blocks.most_in_a_share(cores)
+            if self._blocks_fit(blocks, vectors):
+                return self._resident_blocks
+        return self._streamed if vectors.fits_with(Needs.of_streaming()) else None
 
     def _blocks_fit(self, blocks: int, vectors: Needs) -> bool:
         return vectors.fits_with(Needs.of_blocks(blocks, self._rows // BLOCK))
 
     @cached_property
-    def _fewest_blocks(self) -> tuple[Blocking, Reordering | None]:
+    def _fewest_blocks(self) -> Blocking:
         """Vectors are permuted as they are loaded in any case, so another order costs nothing."""
-        given, cores = Blocking(self._host), self._core.lnc
-        if given.adds_zeros:
-            reordering = Reordering.of(self._host)
-            if reordering.blocking.most_in_a_share(cores) < given.most_in_a_share(cores):
-                return reordering.blocking, reordering
-        return given, None
+        given = Blocking(self._host)
+        choices = [given, Reordering(self._host)] if given.adds_zeros else [given]
+        return min(choices, key=lambda blocking: blocking.most_in_a_share(self._core.lnc))
 
-    def _in_blocks(self, blocking: Blocking, reordering: Reordering | None) -> Problem:
+    @cached_property
+    def _resident_blocks(self) -> Problem:
         """The matrix as float32 blocks, whatever the layout of its products."""
-        if "blocks" in self._problems:
-            return self._problems["blocks"]
-        values = self._host.data.ravel()
-        (blocks,) = blocking.fill(values[reordering.places] if reordering else values, FLOAT32)
-        order = reordering.order if reordering else None
-        operands = Operands(blocking.parts[0].structure, self._core.upload(blocks), order=order)
-        return self._problem("blocks", operands, True)
+        blocking = self._fewest_blocks
+        (blocks,) = map(self._core.upload, blocking.fill(self._host.data.ravel(), FLOAT32))
+        operands = Operands(blocking.parts[0].structure, blocks, order=blocking.order)
+        return self._problem(operands, is_resident=True)
 
-    def _problem(self, name: str, operands: Operands, is_resident: bool) -> Problem:
-        if name not in self._problems:
-            core, order, batched = self._core, None, False
-            by_blocks = is_resident and isinstance(operands.plan, Structure)
-            if by_blocks or operands.order is not None:
-                batched = gathers_in_batches(core)
-                table = order_table(operands.order, self._rows, core.lnc, by_blocks, batched)
-                order = core.upload(table)
-            plan = plan_of(operands.plan, is_resident, batched)
-            seconds = self._product_seconds(operands, is_resident) + _LEAST_STEP_SECONDS
-            self._problems[name] = Problem(core, plan, (*operands.arrays, order), seconds)
-        return self._problems[name]
+    @cached_property
+    def _resident_diagonals(self) -> Problem | None:
+        return self._packed and self._problem(self._packed, is_resident=True)
+
+    @cached_property
+    def _streamed(self) -> Problem | None:
+        return self._packed and self._problem(self._packed, is_resident=False)
+
+    def _problem(self, operands: Operands, is_resident: bool) -> Problem:
+        core, order, batched = self._core, None, False
+        by_blocks = is_resident and isinstance(operands.plan, Structure)
+        if by_blocks or operands.order is not None:
+            batched = gathers_in_batches(core)
+            table = order_table(operands.order, self._rows, core.lnc, by_blocks, batched)
+            order = core.upload(table)
+        plan = Plan(operands.plan, is_resident, batched).registered()
+        seconds = self._product_seconds(operands, is_resident) + _LEAST_STEP_SECONDS
+        return Problem(core, plan, (*operands.arrays, order), seconds)
 
     def _product_seconds(self, operands: Operands, is_resident: bool) -> float:
         if isinstance(operands.plan, Structure):

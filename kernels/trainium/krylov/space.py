@@ -16,6 +16,7 @@ from ..tiles import (
     from_element,
     in_parts,
     inverse_root,
+    load,
     magnitude,
     product,
     quotient,
@@ -68,7 +69,7 @@ class Scalar:
 
     def rounded(self) -> Index:
         """The nearest integer, as a bound for a device loop."""
-        count_sbuf = nl.ndarray(shape=(1, 1), dtype=nl.int32, buffer=nl.sbuf)
+        count_sbuf = sbuf(1, dtype=nl.int32, partitions=1)
         nisa.tensor_copy(dst=count_sbuf, src=self.sbuf[0:1, :])
         return nisa.scalar_load(src=count_sbuf)
 
@@ -172,7 +173,6 @@ class Space:
         barrier(self._staged)
         for start in range(0, self.depth, MAX_SLOTS):
             stop = min(start + MAX_SLOTS, self.depth)
-            indices_sbuf = sbuf(stop - start, dtype=nl.int32)
-            nisa.dma_copy(dst=indices_sbuf, src=self._order[tile, start:stop])
+            indices_sbuf = load(self._order[tile, start:stop], stop - start, dtype=nl.int32)
             copy(out_sbuf[:, start:stop], gather(self._staged, indices_sbuf, self._batched))
         barrier(self._staged)  # So that neither core stages the next vector too soon.

@@ -2,11 +2,10 @@
 
 import nki
 import nki.isa as nisa
-import nki.language as nl
 
-from ..bsr.layout import BLOCK, Group, find_structure
+from ..bsr.layout import BLOCK, Group, Structure
 from ..hardware import BANK_COLUMNS
-from ..tiles import Tensor, psum, sbuf, this_core
+from ..tiles import Tensor, load, psum, sbuf, shared, this_core
 
 _BLOCKS_PER_BANK = BANK_COLUMNS // BLOCK
 
@@ -27,10 +26,9 @@ def sample_blocks(left: Tensor, right: Tensor, key: str, revision: str) -> Tenso
     Precision
         Sums and the result are float32.
     """
-    structure = find_structure(key)
+    structure = Structure.find(key)
     core, cores = this_core()
-    count = sum(len(group.blocks) for share in structure.shares for group in share.groups)
-    out = nl.ndarray(shape=(BLOCK, count * BLOCK), dtype=nl.float32, buffer=nl.shared_hbm)
+    out = shared(BLOCK, len(list(structure.stored())) * BLOCK)
     for share in structure.shares[core::cores]:
         for group in share.groups:
             _sample_group(out, left, right, group)
@@ -62,11 +60,6 @@ def _sample_group(out: Tensor, left: Tensor, right: Tensor, group: Group) -> Non
 
 def _load_tiles(factor: Tensor, block: int) -> list[Tensor]:
     """A block's 128 columns of `factor`, in tiles of up to 128 of its k rows."""
-    tiles_sbuf = []
-    for top in range(0, factor.shape[0], BLOCK):
-        depth = min(BLOCK, factor.shape[0] - top)
-        tile_sbuf = nl.ndarray(shape=(depth, BLOCK), dtype=factor.dtype, buffer=nl.sbuf)
-        source = factor[top : top + depth, block * BLOCK : (block + 1) * BLOCK]
-        nisa.dma_copy(dst=tile_sbuf, src=source)
-        tiles_sbuf.append(tile_sbuf)
-    return tiles_sbuf
+    k, columns = factor.shape[0], slice(block * BLOCK, (block + 1) * BLOCK)
+    sources = (factor[top : min(top + BLOCK, k), columns] for top in range(0, k, BLOCK))
+    return [load(each, BLOCK, dtype=factor.dtype, partitions=each.shape[0]) for each in sources]

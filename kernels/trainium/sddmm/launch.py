@@ -39,17 +39,16 @@ class NeuronPattern(Pattern[Array]):
     def T(self) -> "NeuronPattern":
         host = self._host
         places = np.arange(host.data.size) if self._places is None else self._places
-        numbered = with_data(host, places.reshape(host.data.shape), copy=True).T.asformat(
-            host.format
-        )
-        blank = with_data(numbered, np.zeros(numbered.data.shape, FLOAT32), copy=True)
+        numbered = with_data(host, places.reshape(host.data.shape), copy=True)
+        numbered = numbered.T.asformat(host.format)
+        blank = with_data(numbered, np.zeros(numbered.data.shape, FLOAT32))
         packed = packing.pack(self._core, blank, FLOAT32, self._layout)
         return NeuronPattern(self._core, packed, numbered.data.ravel())
 
     def multiply(self, values: Array, dense: Array) -> Array:
         dtype, (batch, _, k) = dtype_of(dense), dense.shape
         if dtype not in self._packings:
-            blank = with_data(self._host, np.zeros_like(self._host.data), copy=True)
+            blank = with_data(self._host, np.zeros_like(self._host.data))
             self._packings[dtype] = packing.pack(self._core, blank, dtype, self._layout)
         out = self._core.zeros(batch, self._host.shape[0], k, dtype=dtype)
         for item, data in enumerate(self._core.download(values)):
@@ -80,10 +79,7 @@ class NeuronPattern(Pattern[Array]):
         sums: list[Any] = [0] * len(parts)
         for start in range(0, left.shape[1], _FEATURES_PER_LAUNCH):
             features = slice(start, start + _FEATURES_PER_LAUNCH)
-            rows, columns = (
-                self._transposed(left[:, features]),
-                self._transposed(right[:, features]),
-            )
+            rows, columns = (self._transposed(factor[:, features]) for factor in (left, right))
             for i, part in enumerate(parts):
                 operands = rows[:, part.first_row * BLOCK :], columns, part.structure.key
                 sums[i] = sums[i] + core.launch(core.kernels.sddmm.sample_blocks, *operands)

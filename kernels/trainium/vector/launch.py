@@ -18,7 +18,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
     steps_per_read = 8
 
     def __init__(self, core: LogicalCore) -> None:
-        self._core = core
+        self.core = core
         self._kernels = core.kernels.vector
 
     def columns(self, vectors: PaddedVectors) -> Array:
@@ -28,17 +28,17 @@ class VectorSteps(Steps[Array, PaddedVectors]):
         k, n = rows.shape
         columns = np.zeros(self._vectors_shape(k, n), np.float32)
         columns[:n] = rows.T
-        return PaddedVectors(n, self._core.upload(columns))
+        return PaddedVectors(n, self.core.upload(columns))
 
     def fetch(self, vectors: PaddedVectors) -> np.ndarray:
-        return np.ascontiguousarray(self._core.download(vectors.array)[: vectors.n].T)
+        return np.ascontiguousarray(self.core.download(vectors.array)[: vectors.n].T)
 
     def zeros(self, k: int, n: int, dtype: np.dtype) -> PaddedVectors:
-        return PaddedVectors(n, self._core.zeros(*self._vectors_shape(k, n)))
+        return PaddedVectors(n, self.core.zeros(*self._vectors_shape(k, n)))
 
     def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> list[BasisMember]:
         rows, _ = self._vectors_shape(k, n)
-        stack = self._core.zeros(size * rows, k)
+        stack = self.core.zeros(size * rows, k)
         return [BasisMember(n, stack, index) for index in range(size)]
 
     def clear(self, vectors: PaddedVectors, index: int) -> None:
@@ -46,12 +46,12 @@ class VectorSteps(Steps[Array, PaddedVectors]):
 
     def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
         k = len(denominator)
-        return self._core.launch(
+        return self.core.launch(
             self._kernels.ratio, self._row(numerator, k), self._row(denominator, k)
         ).reshape(k)
 
     def dot(self, x: PaddedVectors, y: PaddedVectors) -> Scalars:
-        return self._core.launch(self._kernels.dot, x.array, y.array)[0]
+        return self.core.launch(self._kernels.dot, x.array, y.array)[0]
 
     def axpby(
         self, out: PaddedVectors, *terms: Term[Array, PaddedVectors], norm: bool = False
@@ -59,7 +59,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
         operands: list[Array | None] = [None] * 6
         for at, (coefficient, vectors) in enumerate(terms):
             operands[2 * at : 2 * at + 2] = self._row(coefficient, out.k), vectors.array
-        result, sums = self._core.launch(self._kernels.axpby, *operands)
+        result, sums = self.core.launch(self._kernels.axpby, *operands)
         out.set(result)
         return sums[0] if norm else None
 
@@ -70,7 +70,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
         out: PaddedVectors,
         against: PaddedVectors | None = None,
     ) -> Scalars | None:
-        result, sums = self._core.launch(
+        result, sums = self.core.launch(
             self._kernels.scale_rows, diagonal.array, x.array, (against or x).array
         )
         out.set(result)
@@ -79,7 +79,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
     def cg_residual(
         self, r: PaddedVectors, q: PaddedVectors, alpha: Scalars, diagonal: PaddedVectors | None
     ) -> tuple[Scalars, Scalars]:
-        result, squares, rho = self._core.launch(
+        result, squares, rho = self.core.launch(
             self._kernels.cg_residual,
             *(r.array, q.array, self._row(alpha, r.k), diagonal and diagonal.array),
         )
@@ -95,7 +95,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
         beta: Scalars,
         diagonal: PaddedVectors | None,
     ) -> None:
-        next_x, next_p = self._core.launch(
+        next_x, next_p = self.core.launch(
             self._kernels.cg_direction,
             *(x.array, p.array, z.array),
             *(self._row(alpha, x.k), self._row(beta, x.k), diagonal and diagonal.array),
@@ -105,18 +105,18 @@ class VectorSteps(Steps[Array, PaddedVectors]):
 
     def project(self, basis: Sequence[Any], count: int) -> Array:
         u, w = basis[count - 1], basis[count]
-        sums = self._core.launch(
-            self._kernels.project, w.stack, self._core.count(count), u.array, w.array
+        sums = self.core.launch(
+            self._kernels.project, w.stack, self.core.count(count), u.array, w.array
         )
         return sums[:count].reshape(count, 2, w.k).swapaxes(1, 2).swapaxes(0, 1)
 
     def accumulate(self, out: PaddedVectors, basis: Sequence[Any], weights: Array) -> Scalars:
         stack, count = basis[0].stack, weights.shape[1]
         # Padded to the size of the basis, so that one compile serves every count.
-        table = self._core.zeros(len(stack) // len(out.array), out.k)
+        table = self.core.zeros(len(stack) // len(out.array), out.k)
         table[:count] = weights.swapaxes(0, 1)
-        result, sums = self._core.launch(
-            self._kernels.accumulate, stack, self._core.count(count), table, out.array
+        result, sums = self.core.launch(
+            self._kernels.accumulate, stack, self.core.count(count), table, out.array
         )
         out.set(result)
         return sums[0]
@@ -124,7 +124,7 @@ class VectorSteps(Steps[Array, PaddedVectors]):
     def _vectors_shape(self, k: int, n: int) -> tuple[int, int]:
         if k > MAX_VECTORS:
             raise ValueError(
-                f"b has {k} columns; {self._core.name} solves at most {MAX_VECTORS} at once. "
+                f"b has {k} columns; {self.core.name} solves at most {MAX_VECTORS} at once. "
                 "Solve them in groups, with one Solver"
             )
         return padded_length(n), k
@@ -132,5 +132,5 @@ class VectorSteps(Steps[Array, PaddedVectors]):
     def _row(self, scalars: Scalars | float, k: int) -> Array:
         """Scalars as a (1, k) array."""
         if isinstance(scalars, int | float | np.generic):
-            return self._core.constant(float(scalars), k, "float32")
+            return self.core.constant(float(scalars), k, "float32")
         return scalars.reshape(1, k)

@@ -237,7 +237,7 @@ def test_the_longest_vectors_that_are_said_to_fit_do(emulated, method, place, le
 
 @pytest.mark.parametrize("block_rows", [28, 600])
 def test_the_most_blocks_that_are_said_to_fit_do(emulated, monkeypatch, block_rows):
-    as_given = property(lambda self: (Blocking(self._host), None))
+    as_given = property(lambda self: Blocking(self._host))
     monkeypatch.setattr(placement.Placement, "_fewest_blocks", as_given)
     n, half = 128 * block_rows - 1, block_rows // 2
     each = max(k for k in range(500) if needs("cg", half).fits_with(Needs.of_blocks(k, block_rows)))

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...hardware import EXCHANGE_SECONDS, dma_seconds, latency_seconds
+from ...hardware import EXCHANGE_SECONDS, GPSIMD_SENT_ELEMENTS, dma_seconds, latency_seconds
 from .._errors import require
 from .._operands import check_in, free_size
 from .._program import Meeting, current
 from .._tensor import MemoryRegion, NkiTensor, check_tensors
 from . import _enums as enums
-
-_GPSIMD_ELEMENTS = 256
 
 
 def sendrecv(
@@ -37,8 +35,8 @@ def sendrecv(
     )
     unit = "dma" if dma_engine is enums.dma_engine.dma else "gpsimd"
     require(
-        unit == "dma" or free_size(src) <= _GPSIMD_ELEMENTS,
-        f"gpsimd_dma sends at most {_GPSIMD_ELEMENTS} elements of a partition",
+        unit == "dma" or free_size(src) <= GPSIMD_SENT_ELEMENTS,
+        f"gpsimd_dma sends at most {GPSIMD_SENT_ELEMENTS} elements of a partition",
     )
     moving = dma_seconds(src.size * src.dtype.itemsize, src.shape[0], packets=src.shape[0])
     seconds = max(moving, EXCHANGE_SECONDS[unit] - latency_seconds(unit))
