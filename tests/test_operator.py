@@ -130,6 +130,28 @@ def test_a_multiple_widens_only_where_it_must():
     A = sk.from_dense([[1, 2]])
     assert (np.float64(2) * A.to("cpu", dtype="f")).dtype == np.float32
     assert_array_equal((0.5 * A.to("cpu")).values, [0.5, 1.0], strict=True)
+    assert_allclose((1e-50 * (1e30 * A).to("cpu", dtype="f")).values, [1e-20, 2e-20])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "widened"),
+    [
+        ("int8", -1, "int8"),
+        ("int8", 2, "int64"),
+        ("int8", 300, "int64"),
+        ("uint8", -1, "int64"),
+        ("int64", 2**62, "float64"),
+    ],
+)
+def test_a_multiple_of_whole_numbers_does_not_wrap_around(dtype, factor, widened):
+    op = sk.from_dense(np.array([[100, 3]], dtype)).to("cpu")
+    expected = np.array([100 * factor, 3 * factor], widened)
+    assert_array_equal((factor * op).values, expected, strict=True)
+
+
+def test_a_multiple_of_a_tensor_of_whole_numbers_does_not_wrap_around():
+    op = sk.from_dense([[1, 1]]).to("cpu").with_values(torch.tensor([100, 3], dtype=torch.int8))
+    assert (2 * op @ torch.ones(2)).tolist() == [206]
 
 
 def test_what_is_derived_from_a_tensor_follows_it_and_has_gradients():

@@ -3,7 +3,7 @@
 from functools import partial
 from math import prod
 from numbers import Number
-from operator import methodcaller, mul
+from operator import methodcaller
 from typing import Any, Self
 
 import numpy as np
@@ -312,10 +312,10 @@ class Operator(LinearOperator):  # type: ignore[misc]
     def _scaled(self, factor: object) -> Self:
         factor, storage = number("the factor", factor), self._values.storage
         if not self._values.is_packed:
-            scale = partial(mul, factor.conjugate() if self._conjugated else factor)
+            scale = partial(_tensor_multiple, factor.conjugate() if self._conjugated else factor)
             source = MappedValues(storage, self._values, scale)
             return self._of(source, self._transposed, self._conjugated)
-        values = factor * _widened(self.values)
+        values = _multiple(factor, _widened(self.values))
         if _is_16_bit(storage.dtype) and not isinstance(factor, complex):
             # Packing, unlike a cast, refuses a value that overflows.
             storage = self._oriented()
@@ -365,6 +365,23 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
 def _is_scalar(x: object) -> bool:
     return isinstance(x, Number) or getattr(x, "ndim", None) == 0
+
+
+def _multiple(factor: complex, values: np.ndarray) -> np.ndarray:
+    """Whole numbers are widened where they would wrap around. The factor is never narrowed."""
+    if values.dtype.kind in "biu" and isinstance(factor, int):
+        ends = [factor * int(end) for end in (1, values.min(initial=0), values.max(initial=0))]
+        for dtype in np.result_type(values, 0), np.dtype(np.int64):
+            if np.iinfo(dtype).min <= min(ends) and max(ends) <= np.iinfo(dtype).max:
+                return factor * values.astype(dtype, copy=False)
+    multiple = np.empty(values.shape, np.result_type(values, 1.0 * factor))
+    np.multiply(np.asarray(1.0 * factor), values, out=multiple)
+    return multiple
+
+
+def _tensor_multiple(factor: complex, values: Any) -> Any:
+    """Whole numbers are always widened, since looking at them would wait for their device."""
+    return factor * (values if values.is_floating_point() or values.is_complex() else values.long())
 
 
 def _is_16_bit(dtype: np.dtype) -> bool:
