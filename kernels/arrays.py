@@ -144,10 +144,14 @@ def is_bfloat16(array: object) -> bool:
     return str(getattr(array, "dtype", "")).endswith("bfloat16")
 
 
+def pattern_arrays(matrix: HostMatrix) -> tuple[np.ndarray, ...]:
+    """The index arrays of a CSR, CSC, COO or BSR matrix."""
+    return tuple(matrix.coords) if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+
+
 def with_data(matrix: HostMatrix, data: np.ndarray, copy: bool = False) -> HostMatrix:
     """A CSR, CSC, COO or BSR matrix with other values, on the same indices unless `copy`."""
-    tables = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
-    tables = tuple(table.copy() for table in tables) if copy else tables
+    tables = tuple(table.copy() if copy else table for table in pattern_arrays(matrix))
     arrays = (data, tables) if matrix.format == "coo" else (data, *tables)
     return type(matrix)(arrays, shape=matrix.shape, dtype=data.dtype)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import coo_array, csc_array
 
-from .arrays import HostMatrix, bsr_array, csr_array
+from .arrays import HostMatrix, bsr_array, csr_array, pattern_arrays
 from .cpu.bsr.launch import Bsr
 from .cpu.csr import scatter
 from .cpu.csr.kernels import absolute_spmv
@@ -109,11 +109,8 @@ def multiply(
         return scale_into(out, product, alpha, beta)
     if matrix.format in ("csr", "bsr"):
         return view(matrix, dense.dtype).multiply(dense, out, alpha, beta)
-    if matrix.format == "csc":
-        kernel, pattern = scatter.csc, (matrix.indices, matrix.indptr)
-    else:
-        kernel, pattern = scatter.coo, matrix.coords
-    arrays = _values(matrix.data, dense.dtype), *map(_indices, pattern)
+    kernel = scatter.csc if matrix.format == "csc" else scatter.coo
+    arrays = _values(matrix.data, dense.dtype), *map(_indices, pattern_arrays(matrix))
     product = scatter_product(kernel, arrays, matrix.shape[0], for_kernels(dense))
     return scale_into(out, product, alpha, beta)
 

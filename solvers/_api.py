@@ -150,18 +150,22 @@ class FixedSolver:
         """The same kind of solve. A gradient has a scale of its own, so `atol` does not apply."""
         from ._autograd import adjoint
 
-        engine = self._engine
         M = self._given.name if isinstance(self._given, Preconditioner) else self._given
-        return solve(
-            adjoint_of_A,
-            gradient,
-            method=engine.method,
-            preconditioner=M if isinstance(M, str | None) else adjoint(M),
-            rtol=self._rtol or None,
+        M = M if isinstance(M, str | None) else adjoint(M)
+        return self._alike(adjoint_of_A, M, self._rtol or None, atol=0.0).solve(gradient)
+
+    def _alike(self, A: Any, M: Any, rtol: float | None, atol: float) -> "FixedSolver":
+        """A solver for another matrix and preconditioner, with the rest of this one's options."""
+        return FixedSolver(
+            A,
+            method=self._engine.method,
+            preconditioner=M,
+            rtol=rtol,
+            atol=atol,
             maxiter=self._maxiter,
-            restart=engine.restart,
+            restart=self._engine.restart,
             max_memory=self._max_memory,
-            device=engine.backend.name,
+            device=self._engine.backend.name,
             check=self._check,
         )
 
@@ -251,19 +255,9 @@ class Solver(FixedSolver):
         if source.is_copied and digest != self._digest:
             raise ValueError("A has changed since it was set up; call update(A)")
         if (twin := self._twin) is None or twin[0] != digest:
-            M = self._given
-            solver = FixedSolver(
-                transpose("A", source.A),
-                method=engine.method,
-                preconditioner=M if isinstance(M, str | None) else transpose("preconditioner", M),
-                rtol=self._rtol,
-                atol=self._atol,
-                maxiter=self._maxiter,
-                restart=engine.restart,
-                max_memory=self._max_memory,
-                device=engine.backend.name,
-                check=self._check,
-            )
+            A, M = transpose("A", source.A), self._given
+            M = M if isinstance(M, str | None) else transpose("preconditioner", M)
+            solver = self._alike(A, M, self._rtol, self._atol)
             solver._engine.borrow_transposed(engine)
             twin = self._twin = digest, solver
         return twin[1]

@@ -22,8 +22,7 @@ class Inverse(LinearOperator):  # type: ignore[misc]
     """The inverse of `system`, by a Solver's `solve`."""
 
     def __init__(self, solve: Callable[..., SolveResult], system: System) -> None:
-        least = np.float32 if system.dtype.kind in "fc" else np.float64
-        super().__init__(np.promote_types(system.dtype, least), (system.n, system.n))
+        super().__init__(system.inverse_dtype, (system.n, system.n))
         self._solve = solve
 
     def _matmat(self, b: Any) -> np.ndarray:

@@ -72,11 +72,8 @@ def uniform_beside(rows: Rows, shape: tuple[int, ...], seed: int) -> Rows:
     import torch
 
     generator = torch.Generator(rows.device).manual_seed(seed)
-    return (
-        as_tensor(rows)
-        .new_empty(shape, dtype=torch.float64)
-        .uniform_(-0.5, 0.5, generator=generator)
-    )
+    draws = torch.empty(shape, dtype=torch.float64, device=rows.device)
+    return draws.uniform_(-0.5, 0.5, generator=generator)
 
 
 def sizes_of(rows: Rows) -> Rows:

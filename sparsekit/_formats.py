@@ -128,22 +128,10 @@ class _Format:
         return np.asarray(dense, product_dtype(self.dtype, dense.dtype))
 
     # SciPy builds its results through these four, which keeps them in the family.
-
-    @property
-    def _csr_container(self) -> type["CSRMatrix"]:
-        return CSRMatrix
-
-    @property
-    def _csc_container(self) -> type["CSCMatrix"]:
-        return CSCMatrix
-
-    @property
-    def _coo_container(self) -> type["COOMatrix"]:
-        return COOMatrix
-
-    @property
-    def _bsr_container(self) -> type["BSRMatrix"]:
-        return BSRMatrix
+    _csr_container = property(lambda _: CSRMatrix)
+    _csc_container = property(lambda _: CSCMatrix)
+    _coo_container = property(lambda _: COOMatrix)
+    _bsr_container = property(lambda _: BSRMatrix)
 
 
 class CSRMatrix(_Format, scipy.sparse.csr_array):  # type: ignore[misc]

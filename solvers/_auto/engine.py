@@ -123,7 +123,10 @@ class Engine:
                 work.reopen(after_factors=_methods.BY_NAME[attempts[-1].method].factors)
             if attempts or stage != self._experience.ready:
                 self._forget_all_but(stage)
-            attempts.append(self._attempt(stage, work, strategy))
+            start, backend = time.perf_counter(), self._backend_for(stage)
+            names = stage.method.name, stage.preconditioner, backend.name, stage.reason
+            steps, outcome = self._attempt(stage, backend, work, strategy)
+            attempts.append(Attempt(*names, steps, outcome, time.perf_counter() - start))
             if not work.failed:
                 if all(column.status in _SUCCESSES for column in work.columns):
                     self._experience = strategy.experience
@@ -139,19 +142,12 @@ class Engine:
     def _stages(self, strategy: Strategy) -> Iterator[Stage]:
         return strategy.stages(self._named, self.preconditioner, self._keeps_symmetry)
 
-    def _attempt(self, stage: Stage, work: Refinement, strategy: Strategy) -> Attempt:
-        """Set a stage up and run it on the unsolved columns. The worst of them is reported."""
-        start, backend = time.perf_counter(), self._backend_for(stage)
-        steps, outcome = (
-            self._run(stage, backend, work, strategy) if work.unsolved else (0, "not needed")
-        )
-        names = stage.method.name, stage.preconditioner, backend.name, stage.reason
-        return Attempt(*names, steps, outcome, time.perf_counter() - start)
-
-    def _run(
+    def _attempt(
         self, stage: Stage, backend: Backend, work: Refinement, strategy: Strategy
     ) -> tuple[int, str]:
-        columns = work.unsolved
+        """Set a stage up and run it. Returns the steps and the outcome of the worst column."""
+        if not (columns := work.unsolved):
+            return 0, "not needed"
         before = [column.iterations for column in columns]
         try:
             with self._lock:
@@ -161,10 +157,9 @@ class Engine:
             if self.preconditioner != "auto" or is_only_stage:
                 raise
             return 0, _skip(stage, work, strategy, error)
+        is_trial = stage.preconditioner == "jacobi" and not any(before)
         try:
-            work.improve(
-                setup, stage.patience, trial=stage.preconditioner == "jacobi" and not any(before)
-            )
+            work.improve(setup, stage.patience, trial=is_trial)
         except BasisMemoryError as error:
             if self._named or not self.can_leave_a_run:
                 raise
@@ -184,17 +179,14 @@ class Engine:
             place = self._place_scaling if stage.preconditioner == EQUILIBRATION else self._place
             M = place(stage, backend, dtype)
             # Factors seldom need a product beyond the true residual's, which takes no packing.
-            A = (
-                OnDemand(system, backend, dtype)
-                if stage.method.factors
-                else system.on(backend, dtype)
-            )
+            is_direct = stage.method.factors
+            A = OnDemand(system, backend, dtype) if is_direct else system.on(backend, dtype)
             options = stage.method.options(Context(system, vectors, A, M, dtype, self.restart))
             setup = Setup(partial(stage.method, **options), vectors, dtype, A, M)
             if not stage.method.needs_hermitian:
                 setup = with_rows_scaled(setup, system)
             built = self._built.get((Factorisation.name, stage.options))
-            if stage.method.factors and isinstance(built, Factorisation) and not self._is_stale:
+            if is_direct and isinstance(built, Factorisation) and not self._is_stale:
                 setup = replace(setup, exact=built.exact_solver())
             self._setups[stage, dtype] = setup
             system.trim()

@@ -55,7 +55,7 @@ def with_rows_scaled(setup: Setup, system: System) -> Setup:
     is_uneven = system.anywhere(((sizes > 0) & (sizes < most / _ALIKE)).any())
     if not is_uneven or system.anywhere(((diagonal > 0) & (diagonal < sizes / _ALIKE)).any()):
         return setup
-    if setup.M and not system.anywhere(not diagonal.all()) and system.is_hermitian():
+    if setup.M and system.everywhere(diagonal.all()) and system.is_hermitian():
         return setup
     xp = namespace(sizes)
     powers = xp.where(sizes > 0, exponent(most) - xp.frexp(sizes)[1], 0)

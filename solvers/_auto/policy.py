@@ -173,7 +173,7 @@ class Strategy:
         general = method or GMRES
         symmetric = method or CG
         scaled = _stage(plain, survey.diagonal_scaling, "it needs no set-up")
-        jacobi = costs.jacobi(profile, speeds, survey.has_one_sign)
+        jacobi = costs.jacobi(profile, speeds, survey.diagonal.has_one_sign)
         yield scaled, jacobi
         if self._may_be_singular:  # No preconditioner mends singularity.
             return
@@ -183,24 +183,21 @@ class Strategy:
             indefinite = survey.hermitian and not definite
             return self._from_host(costs.incomplete(profile, host, fill, steps, indefinite))
 
-        if definite or (survey.full_diagonal and not survey.hermitian):
+        if definite or (survey.diagonal.is_full and not survey.hermitian):
             stage = _stage(symmetric if definite else general, "amg", "a few steps for any mesh")
             yield stage, costs.multigrid(profile, speeds, home, definite)
         if survey.may_be_saddle_point:
-            reason = "the diagonal shows constraints"
-            stage = _stage(
-                method or (MINRES if survey.hermitian else GMRES), "saddle_point", reason
-            )
+            outer = method or (MINRES if survey.hermitian else GMRES)
+            stage = _stage(outer, "saddle_point", "the diagonal shows constraints")
             yield stage, costs.saddle_point(profile, speeds, home, survey.hermitian)
         if definite and symmetric.needs_hermitian:
             yield _stage(symmetric, "ic", "definite"), incomplete(1)
             return
-        if survey.full_diagonal:
+        if survey.diagonal.is_full:
             yield _stage(general, "ilu0", "the diagonal has no zero"), incomplete(1)
         for fill, options in (10, ()), (30, _FINE_ILU):
-            if survey.has_room_for(
-                1.5 * fill * profile.share * profile.entries * profile.value_bytes
-            ):
+            nbytes = 1.5 * fill * profile.share * profile.entries * profile.value_bytes
+            if survey.has_room_for(nbytes):
                 reason = "it pivots, and keeps the large fill"
                 yield Stage(general, "ilu", reason, options=options), incomplete(fill)
 
@@ -230,9 +227,8 @@ class Strategy:
                     options = {s: cost for s, cost in options.items() if s not in self._slow}
                 # A plateau must not lead to a stage that only a hopeful guess speaks for.
                 rival = _least({s: likely[s] * cost.high for s, cost in options.items()})
-                yield replace(
-                    stage, patience=partial(self._is_too_slow, step, rival, method is None)
-                )
+                patience = partial(self._is_too_slow, step, rival, method is None)
+                yield replace(stage, patience=patience)
 
     def _needs_no_table(self) -> bool:
         """Whether factors cost less than any iteration can, so that pricing those is a waste."""
@@ -299,9 +295,8 @@ class Strategy:
 
     @cached_property
     def _leaving_seconds(self) -> float:
-        jacobi = costs.jacobi(
-            self._survey.profile, self._survey.speeds(self._backend), one_sign=True
-        )
+        speeds = self._survey.speeds(self._backend)
+        jacobi = costs.jacobi(self._survey.profile, speeds, one_sign=True)
         return jacobi.set_up + max(jacobi.steps, _LEAVING_STEPS) * jacobi.step
 
 

@@ -9,8 +9,10 @@ from scipy.sparse.csgraph import connected_components
 
 from sparsekit.kernels.interface import Backend, Speeds
 
-from .._direct import Analysis, Cost, analyse, analyse_if_small, estimate
+from .._direct import Analysis, Cost, analyse_if_small
+from .._direct.cost import predicted
 from .._direct.memory import fits
+from .._direct.supernodal.solver import SupernodalAnalysis
 from .._scaling import norm
 from .._systems.base import System
 from .._systems.sample import Profile
@@ -22,10 +24,12 @@ _MOST_SMALL_ROWS: Final = 10_000
 
 
 class DiagonalFacts(NamedTuple):
-    """What the diagonal tells, as `Survey` describes it."""
+    """What the diagonal tells of a matrix."""
 
     is_full: bool
+    """Whether it is known and has no zero."""
     has_one_sign: bool
+    """Whether its real parts have, or are not known."""
     is_known: bool = True
 
 
@@ -47,42 +51,31 @@ class Survey:
         return self.system.is_hermitian()
 
     @cached_property
-    def _diagonal(self) -> DiagonalFacts:
-        diagonal = self.system.diagonal
+    def diagonal(self) -> DiagonalFacts:
+        diagonal, everywhere = self.system.diagonal, self.system.everywhere
         if diagonal is None:
             return DiagonalFacts(is_full=False, has_one_sign=True, is_known=False)
-        one_sign = (diagonal.real > 0).all() or (diagonal.real < 0).all()
-        return DiagonalFacts(bool(one_sign or diagonal.all()), bool(one_sign))
-
-    @property
-    def full_diagonal(self) -> bool:
-        """Whether the diagonal is known and has no zero."""
-        return self._diagonal.is_full
-
-    @property
-    def has_one_sign(self) -> bool:
-        """Whether the diagonal's real parts have, or are not known."""
-        return self._diagonal.has_one_sign
+        one_sign = everywhere((diagonal.real > 0).all()) or everywhere((diagonal.real < 0).all())
+        return DiagonalFacts(one_sign or everywhere(diagonal.all()), one_sign)
 
     @cached_property
     def may_be_saddle_point(self) -> bool:
         """Whether the diagonal has zeros or both signs, and is not all zeros."""
-        diagonal = self.system.diagonal
-        return (
-            diagonal is not None and not self.has_one_sign and self.system.anywhere(diagonal.any())
-        )
+        if self.diagonal.has_one_sign or (entries := self.system.diagonal) is None:
+            return False
+        return self.system.anywhere(entries.any())
 
     @property
     def may_be_definite(self) -> bool:
         """Whether it is Hermitian with a diagonal of one sign, as a definite matrix must be."""
-        return self.has_one_sign and self.hermitian
+        return self.diagonal.has_one_sign and self.hermitian
 
     @property
     def diagonal_scaling(self) -> str | None:
         """The preconditioner that needs only the diagonal, if that can be had."""
-        if not self._diagonal.is_known:
+        if not self.diagonal.is_known:
             return None
-        return "jacobi" if self.full_diagonal else EQUILIBRATION
+        return "jacobi" if self.diagonal.is_full else EQUILIBRATION
 
     @cached_property
     def profile(self) -> Profile:
@@ -109,9 +102,8 @@ class Survey:
     def analyse(self) -> bool:
         """Make the `analysis`, and tell whether there was room for it."""
         with suppress(MemoryError):
-            self.analysis = (
-                self.analysis or self._small or analyse(self.system.entries(), is_large=True)
-            )
+            if self.analysis is None:
+                self.analysis = self._small or SupernodalAnalysis(self.system.entries())
         return self.analysis is not None
 
     @cached_property
@@ -122,7 +114,7 @@ class Survey:
     def _estimate(self) -> Cost:
         if self._small:
             return self._small.cost
-        return estimate(self.system.entries(), self.hermitian, is_large=True)
+        return predicted(self.system.entries(), self.hermitian)
 
     def least_residual(self, b: np.ndarray, dtype: np.dtype) -> float:
         """A lower bound on `‖b − A x‖` for any `x`, taking what `dtype` rounds away for zero.

@@ -18,21 +18,19 @@ _SMALL_FLOPS: Final = 1e8
 _BANDING_FLOPS, _BANDING_ENTRIES = 2e7, 100_000
 
 
-def estimate(matrix: HostMatrix, symmetric: bool = False, is_large: bool = False) -> Cost:
+def estimate(matrix: HostMatrix, symmetric: bool = False) -> Cost:
     """The cost of `analyse` and what follows, to a factor of 2 or 3, for that of a few products.
 
     `symmetric` says that the matrix is known to be Hermitian or symmetric. The estimate is made for
-    meshes, and can be far too high for irregular networks. `is_large` says that `analyse_if_small`
-    has declined it already.
+    meshes, and can be far too high for irregular networks.
     """
-    if not is_large and (small := analyse_if_small(matrix)):
-        return small.cost
-    return cost.predicted(matrix, sides=1 if symmetric else 2)
+    small = analyse_if_small(matrix)
+    return small.cost if small else cost.predicted(matrix, symmetric)
 
 
-def analyse(matrix: HostMatrix, needs_inertia: bool = False, is_large: bool = False) -> Analysis:
+def analyse(matrix: HostMatrix, needs_inertia: bool = False) -> Analysis:
     """Order a matrix, and find the pattern and the cost of its factors."""
-    if not (needs_inertia or is_large) and (small := analyse_if_small(matrix)):
+    if not needs_inertia and (small := analyse_if_small(matrix)):
         return small
     return SupernodalAnalysis(matrix)
 

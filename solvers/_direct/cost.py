@@ -59,11 +59,11 @@ def worst_case(matrix: HostMatrix, symmetric: bool = False) -> Size:
     return Size(3 * (n + edges) + core**2 / 2, 10 * (n + edges) + core**3 / 3)
 
 
-def predicted(matrix: HostMatrix, sides: int) -> Cost:
+def predicted(matrix: HostMatrix, symmetric: bool) -> Cost:
     """The cost of the supernodal solver, before any analysis."""
-    n = matrix.shape[0]
-    graph = matrix if sides == 1 else _after_matching(matrix)
-    size = min(dissected(graph), worst_case(matrix, sides == 1), key=lambda size: size.flops)
+    n, sides = matrix.shape[0], 1 if symmetric else 2
+    graph = matrix if symmetric else _after_matching(matrix)
+    size = min(dissected(graph), worst_case(matrix, symmetric), key=lambda size: size.flops)
     price = supernodal_cost(n, size, matrix.dtype, sides)
     return price._replace(analysis_seconds=6e-7 * n + 4e-8 * matrix.nnz + price.factor_seconds / 2)
 

@@ -49,12 +49,9 @@ class GMRES(Krylov):
 
     def _allocate(self) -> None:
         try:
-            self._V = self.backend.basis(self._restart + 1, *self.shape, self.dtype)
-            self._Z = (
-                self.backend.basis(self._restart, *self.shape, self.dtype)
-                if self._flexible
-                else self._V
-            )
+            self._V = self._Z = self.backend.basis(self._restart + 1, *self.shape, self.dtype)
+            if self._flexible:
+                self._Z = self.backend.basis(self._restart, *self.shape, self.dtype)
             self._spare = self.vectors()
         except MemoryError as error:
             raise BasisMemoryError(

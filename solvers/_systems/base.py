@@ -66,7 +66,7 @@ class System(ABC):
         """Vectors for the convergence test, by name and device."""
 
     # Other processes may hold the other rows, and all must decide alike. So whatever a solve
-    # branches on comes from these four, and never from this process's part of a vector.
+    # branches on comes from these five, and never from this process's part of a vector.
 
     def norm(self, vector: Rows) -> float:
         """The 2-norm of a whole vector."""
@@ -83,6 +83,15 @@ class System(ABC):
     def anywhere(self, is_so_here: Any) -> bool:
         """Whether something is so in any process."""
         return bool(self.total(int(bool(is_so_here))))
+
+    def everywhere(self, is_so_here: Any) -> bool:
+        """Whether something is so in every process."""
+        return not self.anywhere(not is_so_here)
+
+    @property
+    def inverse_dtype(self) -> np.dtype:
+        """The type of an inverse or a preconditioner."""
+        return np.promote_types(self.dtype, np.float32 if self.dtype.kind in "fc" else np.float64)
 
     @abstractmethod
     def product(self, rows: Any) -> Any:
@@ -130,7 +139,7 @@ class System(ABC):
             margins: Rows = np.zeros(1)
             if self.has_entries and self.diagonal is not None:
                 margins = 2 * sizes_of(self.diagonal) - (1 + 1e-14) * self.row_sizes
-            is_dominant = not self.anywhere(not (margins > 0).all())
+            is_dominant = self.everywhere((margins > 0).all())
             self._kept[key] = beside(rows, margins) if is_dominant else None
             self.trim()
         dominance: Rows | None = self._kept[key]
@@ -153,12 +162,9 @@ class System(ABC):
     def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         """This map on a device, scaled where need be so that nothing overflows in `dtype`."""
 
-    @abstractmethod
     def entries(self) -> HostMatrix:
-        """Sorted CSR in double precision with no duplicates, not to be changed.
-
-        Only a system that `has_entries` gives them.
-        """
+        """Sorted CSR in double precision with no duplicates, not to be changed."""
+        raise NotImplementedError(f"this process does not have the entries of {self.name}")
 
     def entries_on(self, backend: Backend) -> CsrArrays:
         """The `entries`, on a device that has an `algebra`."""
@@ -220,7 +226,7 @@ class System(ABC):
 
     def _probe_symmetry(self) -> bool:
         # Weighting by the diagonal keeps a few huge rows from hiding the asymmetry of the others.
-        is_weighted = self.diagonal is not None and not self.anywhere(not self.diagonal.all())
+        is_weighted = self.diagonal is not None and self.everywhere(self.diagonal.all())
         gap, size = self._asymmetry(is_weighted)
         return bool(gap <= (1e-5 if self.dtype.char in "efF" else 1e-12) * size)
 

@@ -24,7 +24,8 @@ class MatrixFreeSystem(System):
 
     def __init__(self, name: str, operator: Any) -> None:
         super().__init__(name, operator.shape, getattr(operator, "dtype", None) or np.float64)
-        self._operator, self._product = operator, _OperatorProduct(name, operator, self.dtype)
+        self._operator = operator
+        self._product = partial(_checked_product, name, operator, takes_blocks(operator))
 
     def product(self, rows: np.ndarray) -> np.ndarray:
         return self._product(rows)
@@ -38,9 +39,6 @@ class MatrixFreeSystem(System):
         # An operator that takes single precision alone is judged by that product.
         product: Array = self.product(np.asarray(x)).astype(double_of(x.dtype))
         return b - product
-
-    def entries(self) -> HostMatrix:
-        raise NotImplementedError(f"{self.name} has no entries")
 
     def _find_diagonal(self) -> np.ndarray | None:
         diagonal = getattr(self._operator, "diagonal", None)
@@ -74,27 +72,21 @@ class DenseSystem(System):
         return _ThroughHost(partial(_dense_product, self._array), backend, dtype)
 
 
-class _OperatorProduct:
-    """`System.product` by a caller's operator, whose results are checked."""
-
-    def __init__(self, name: str, operator: Any, dtype: np.dtype) -> None:
-        self._name, self._operator, self._dtype = name, operator, dtype
-        self._takes_blocks = takes_blocks(operator)
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        rows = rows.copy()  # The operator may work in place, say to zero a boundary.
-        if len(rows) > 1 and self._takes_blocks:
-            products = np.array(np.transpose(self._operator.matmat(rows.T)), order="C")
-        else:  # Each is copied at once, since the operator may return the same buffer again.
-            products = stack([np.array(self._operator.matvec(row)).ravel() for row in rows])
-        if products.shape != rows.shape:
-            raise ValueError(
-                f"{self._name} returned vectors of length {products.shape[-1]}; "
-                f"expected {rows.shape[1]}"
-            )
-        if products.dtype.kind == "c" and rows.dtype.kind != "c":
-            raise TypeError(f"{self._name} returned complex values, but its dtype is {self._dtype}")
-        return products.astype(np.promote_types(products.dtype, rows.dtype), copy=False)
+def _checked_product(name: str, operator: Any, has_matmat: bool, rows: np.ndarray) -> np.ndarray:
+    """`System.product` by a caller's operator."""
+    rows = rows.copy()  # The operator may work in place, say to zero a boundary.
+    if len(rows) > 1 and has_matmat:
+        products = np.array(np.transpose(operator.matmat(rows.T)), order="C")
+    else:  # Each is copied at once, since the operator may return the same buffer again.
+        products = stack([np.array(operator.matvec(row)).ravel() for row in rows])
+    if products.shape != rows.shape:
+        raise ValueError(
+            f"{name} returned vectors of length {products.shape[-1]}; expected {rows.shape[1]}"
+        )
+    if products.dtype.kind == "c" and rows.dtype.kind != "c":
+        declared = getattr(operator, "dtype", None)
+        raise TypeError(f"{name} returned complex values, but its dtype is {declared}")
+    return products.astype(np.promote_types(products.dtype, rows.dtype), copy=False)
 
 
 def _dense_product(array: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -107,9 +107,8 @@ class ResidentSystem(System):
         return self._algebra.diagonal(self._arrays)
 
     def _find_row_sizes(self) -> Rows:
-        return self.magnitudes(
-            self.home.columns(self.home.zeros(1, self.n, np.dtype(float)))[:, 0] + 1
-        )
+        zeros = self.home.columns(self.home.zeros(1, self.n, np.dtype(float)))[:, 0]
+        return self.magnitudes(zeros + 1)
 
     def _place(self, backend: Backend, dtype: np.dtype) -> ScaledAction:
         if backend is not self.home:

@@ -7,6 +7,7 @@ import scipy.sparse
 
 from sparsekit.kernels.algebra import CsrArrays
 from sparsekit.kernels.arrays import HostMatrix
+from sparsekit.kernels.indexing import offsets_of, ranges_from, rows_of
 from sparsekit.kernels.interface import Backend
 
 # A run of so many rows holds whole nodes of 2 to 6 unknowns.
@@ -34,9 +35,8 @@ class Sample(NamedTuple):
     def of(cls, backend: Backend, A: CsrArrays) -> "Sample":
         rows = cls.choose(A.shape[0], len(A.data))
         starts, stops = backend.to_host(A.indptr[backend.to_device(np.stack([rows, rows + 1]))])
-        indptr = np.concatenate([[0], np.cumsum(lengths := stops - starts)])
-        at = backend.to_device(np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], lengths))
-        arrays = backend.to_host(A.data[at]), backend.to_host(A.indices[at]), indptr
+        at = backend.to_device(ranges_from(starts, lengths := stops - starts))
+        arrays = backend.to_host(A.data[at]), backend.to_host(A.indices[at]), offsets_of(lengths)
         return cls(rows, scipy.sparse.csr_array(arrays, (len(rows), A.shape[1])))
 
     def unknowns_per_node(self) -> int:
@@ -81,8 +81,7 @@ class Profile(NamedTuple):
 
     @classmethod
     def of_sample(cls, sample: Sample, entries: int) -> "Profile":
-        matrix, count = sample.matrix, len(sample.rows)
-        owners = np.repeat(np.arange(count), np.diff(matrix.indptr))
+        matrix, count, owners = sample.matrix, len(sample.rows), rows_of(sample.matrix.indptr)
         offsets, farthest = np.abs(matrix.indices - sample.rows[owners]), np.zeros(count, int)
         np.maximum.at(farthest, owners, offsets)
         diagonal = np.zeros(count, matrix.dtype)
@@ -94,13 +93,12 @@ class Profile(NamedTuple):
                 for side in (ratios, -ratios)
             )
         is_coupled = wrong + right > 0
+        wrong_shares = wrong[is_coupled] / (wrong + right)[is_coupled]
         return cls(
             matrix.shape[1],
             entries,
             matrix.dtype.itemsize,
             float(np.median(farthest)),
             float(np.median((diagonal != 0) + wrong - right)),
-            float(
-                (wrong[is_coupled] / (wrong + right)[is_coupled]).sum() / (is_coupled.sum() or 1)
-            ),
+            float(wrong_shares.mean()) if wrong_shares.size else 0.0,
         )

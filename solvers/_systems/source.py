@@ -9,8 +9,9 @@ from sparsekit._core.dense import is_tracked, refuse_transforms
 from sparsekit._core.extras import is_sparse_tensor, is_tensor
 from sparsekit._core.operator import Operator
 from sparsekit._core.products import as_operator_if_needed
+from sparsekit.kernels.arrays import pattern_arrays
 
-from .sparse import checksums, pattern_arrays
+from .sparse import checksums
 
 
 class Source:

@@ -13,7 +13,7 @@ from sparsekit._core.multiply import host_product
 from sparsekit._core.operator import Operator
 from sparsekit._core.validation import check_lengths, check_on_all_threads
 from sparsekit.kernels import host
-from sparsekit.kernels.arrays import HostMatrix, dtype_of, with_data
+from sparsekit.kernels.arrays import HostMatrix, dtype_of, pattern_arrays, with_data
 from sparsekit.kernels.host import plain, survey
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
@@ -62,9 +62,7 @@ class SparseSystem(System):
             if np.can_cast(self.dtype, dtype, "same_kind"):
                 power = taming_exponent(self.largest_entry, dtype)
                 values = plain(self.matrix).data.astype(np.result_type(self.dtype, dtype)).ravel()
-                packed = placed.packed.with_values(
-                    scale_by(values, power).astype(dtype, copy=False)
-                )
+                packed = placed.packed.with_values(cast(scale_by(values, power), dtype))
                 self._placed[backend, dtype] = ScaledMatrix(packed, power, values.size)
 
     def fingerprint(self) -> object:
@@ -171,11 +169,6 @@ def absolute_product(matrix: Any, x: np.ndarray) -> np.ndarray:
         return host.magnitudes(matrix, x)
     values = matrix.data if matrix.dtype.kind in "fc" else matrix.data.astype(float)
     return host_product(sharing_indices(matrix, np.abs(values)), np.abs(x).astype(float))
-
-
-def pattern_arrays(matrix: Any) -> tuple[np.ndarray, ...]:
-    """The index arrays of a CSR, CSC, COO or BSR matrix."""
-    return tuple(matrix.coords) if matrix.format == "coo" else (matrix.indices, matrix.indptr)
 
 
 def checksums(*arrays: np.ndarray) -> list[int]:

@@ -51,7 +51,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
 
     def __init__(self, A: Any) -> None:
         self._system = as_system("A", A)
-        super().__init__(_inverse_dtype(self._system), (self._system.n, self._system.n))
+        super().__init__(self._system.inverse_dtype, (self._system.n, self._system.n))
         if not self._system.n:
             raise ValueError("A has no rows, so there is nothing to precondition")
         self._start()
@@ -105,7 +105,7 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
         other = object.__new__(type(self))  # copy() would go through __setstate__, and factor.
         for name, value in self.__getstate__().items():
             setattr(other, name, value)
-        other._system, other.dtype = system, _inverse_dtype(system)
+        other._system, other.dtype = system, system.inverse_dtype
         return other
 
     def _require_entries(self) -> None:
@@ -162,10 +162,6 @@ class Preconditioner(LinearOperator, ABC):  # type: ignore[misc]
     def _conjugate_transpose(self) -> Any:
         matrix, power = self._entries()
         return self._for(as_system("A", matrix.T.conj().tocsr())) * 2.0**power
-
-
-def _inverse_dtype(system: System) -> np.dtype:
-    return np.promote_types(system.dtype, np.float32 if system.dtype.kind in "fc" else np.float64)
 
 
 class HostAction:

@@ -7,6 +7,7 @@ import scipy.sparse
 
 from sparsekit.kernels.arrays import HostMatrix, with_data
 from sparsekit.kernels.host import factors
+from sparsekit.kernels.indexing import rows_of
 from sparsekit.kernels.interface import Backend
 
 from ._base import HostAction, Placed, Preconditioner
@@ -27,7 +28,7 @@ class _Incomplete(Preconditioner):
         """Both factors in one matrix, and the pivots, with the first shift that works."""
         self._diagonal(matrix.diagonal())
         n = matrix.shape[0]
-        pivots = np.flatnonzero(matrix.indices == np.repeat(np.arange(n), np.diff(matrix.indptr)))
+        pivots = np.flatnonzero(matrix.indices == rows_of(matrix.indptr))
         self.shift = 0.0
         while self.shift < _LARGEST_SHIFT:
             data, scratch = matrix.data.copy(), np.full(n, -1)

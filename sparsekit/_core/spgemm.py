@@ -5,7 +5,7 @@ from typing import Any, Final
 import numpy as np
 
 from sparsekit.kernels import get_backend
-from sparsekit.kernels.algebra import CsrArrays, algebra_of
+from sparsekit.kernels.algebra import algebra_of
 from sparsekit.kernels.host import plain, survey
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
@@ -34,8 +34,8 @@ def host_spgemm(A: Any, B: Any) -> Any:
     if A.format == "csc":
         return host_spgemm(plain(B).T, plain(A).T).T
     algebra, dtype = algebra_of(get_backend("cpu")), np.promote_types(A.dtype, B.dtype)
-    left, right = (algebra.put(matrix) for matrix in (A, B))
-    C = algebra.get(algebra.multiply(_as_type(left, dtype), _as_type(right, dtype)))
+    left, right = (M._replace(data=np.asarray(M.data, dtype)) for M in map(algebra.put, (A, B)))
+    C = algebra.get(algebra.multiply(left, right))
     if not (survey.is_large(C.data) and survey.extremes(C.data)[0] > 0):
         C.eliminate_zeros()
     return C
@@ -83,7 +83,3 @@ def _check_factors(A: Storage, B: Storage) -> None:
                 f"an operator has dtype {M.dtype}; expected single or double precision. Convert "
                 "it with .to(device, dtype='float64'), or multiply the host matrices"
             )
-
-
-def _as_type(A: CsrArrays, dtype: np.dtype) -> CsrArrays:
-    return A._replace(data=np.asarray(A.data, dtype))

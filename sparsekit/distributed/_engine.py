@@ -41,7 +41,7 @@ class DistributedEngine(Engine):
         other._is_stale = system.anywhere(other._is_stale)  # A rank with no rows has built none.
         if keep_preconditioner or system.dtype != self.system.dtype:
             return other
-        same_everywhere = not system.anywhere(not same_pattern)
+        same_everywhere = system.everywhere(same_pattern)
         for key, built in self._built.items():
             spans = isinstance(built, Multigrid)
             if same_everywhere if spans else same_pattern:
@@ -118,7 +118,7 @@ class DistributedEngine(Engine):
         return built._on(backend, dtype)  # type: ignore[no-any-return]
 
     def _keeps_symmetry(self) -> bool:
-        return not self.system.anywhere(not super()._keeps_symmetry())
+        return self.system.everywhere(super()._keeps_symmetry())
 
 
 class _BlockAction:

@@ -11,7 +11,7 @@ from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays
 from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array, with_data
 from sparsekit.kernels.interface import Backend, Speeds
-from sparsekit.solvers._auto.survey import DiagonalFacts, Survey
+from sparsekit.solvers._auto.survey import Survey
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._scaling import largest, norm, scale_by
 from sparsekit.solvers._systems.base import System, stack
@@ -107,9 +107,6 @@ class DistributedSystem(System):
     def _find_diagonal(self) -> Array | None:
         return self.block.diagonal
 
-    def entries(self) -> HostMatrix:
-        raise NotImplementedError(f"no rank has all the entries of {self.name}")
-
     def _place(self, backend: Backend, dtype: np.dtype) -> "DistributedAction":
         split, communicator = self.split, communicator_for(self.ranks, backend)
         block: Any = self.block.on(backend, dtype)
@@ -152,14 +149,6 @@ class DistributedSurvey(Survey):
 
     system: DistributedSystem
     may_factor = False
-
-    @cached_property
-    def _diagonal(self) -> DiagonalFacts:
-        diagonal, all_gather = self.system.diagonal, self.system.ranks.all_gather
-        assert diagonal is not None
-        facts = diagonal.all(), (diagonal.real > 0).all(), (diagonal.real < 0).all()
-        full, positive, negative = map(bool, all_gather(facts).min(0))
-        return DiagonalFacts(full, positive or negative)
 
     @cached_property
     def profile(self) -> Profile:
