@@ -311,3 +311,12 @@ def test_pandas_column_numbers_are_not_taken_for_values(load, rng, shape):
 def test_row_numbers_after_a_sort_or_a_filter_are_not_taken_for_values(load, rows):
     with pytest.raises(sk.FileFormatError, match=r"values or row numbers"):
         load(pd.Series(VECTOR)[rows].to_csv())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integers_that_would_come_back_rounded_are_refused(tmp_path, sign):
+    sk.save(tmp_path / "exact.csv", np.array([1, sign * 2**53]))
+    assert sk.load(tmp_path / "exact.csv").tolist() == [1, sign * 2**53]
+    with pytest.raises(ValueError, match=r"beyond 2\*\*53"):
+        sk.save(tmp_path / "rounded.csv", np.array([1, sign * (2**53 + 1)]))
+    assert not (tmp_path / "rounded.csv").exists()

@@ -14,6 +14,11 @@ def write_table(file: BinaryIO, array: Array, separator: str) -> None:
             f"A has shape {array.shape}, and a table without numbers could not be read back; "
             "write .npy, .mtx or .h5"
         )
+    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**53:
+        raise ValueError(
+            "A holds integers beyond 2**53, and a table is read back in double precision; "
+            "write .npy, .mtx or .h5"
+        )
     # Without their points, whole numbers could be indices, and a row such as 1,5 one number.
     spell = "{:d}.0".format if array.dtype.kind in "biu" else lambda value: repr(value).strip("()")
     table = array[:, None] if array.ndim == 1 else array
