@@ -19,7 +19,6 @@ def run() -> None:
     if not (torch.cuda.is_available() and find_spec("cupy")):
         print("\nThe solves on a GPU need one, and CuPy.")
         return
-    print(f"\n{torch.cuda.get_device_name()}")
     _compare("No options, to 1e-8, copies included", meshes := three_meshes(large=True))
     uploads(meshes)
     definite = [family for family, kind in engineering.SYSTEMS.items() if kind == "definite"]

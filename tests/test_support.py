@@ -38,7 +38,7 @@ def definite(dtype, format="csr"):
     It has only two eigenvalues, so the interpreter and the emulator take few steps.
     """
     side = -1 + 1j if np.dtype(dtype).kind == "c" else -1
-    matrix = sp.block_diag([np.array([[64, side], [np.conj(side), 64]], dtype)] * 6)
+    matrix = sp.block_diag([sp.coo_array([[64, side], [np.conj(side), 64]], dtype=dtype)] * 6)
     return sk.from_scipy(matrix.tobsr((2, 2)) if format == "bsr" else matrix.asformat(format))
 
 
