@@ -83,11 +83,11 @@ class ConvergenceTest:
             return None
         if is_met and not (self.is_strict or self._is_noisy(8 * system.largest_entry * x_norm)):
             return Status.CONVERGED
-        before = self._review(self._doubt) if self._doubt else math.inf
+        move, before = self._review(self._doubt) if self._doubt else (math.inf, math.inf)
         for sizes in self._sizes():
             backward = self._rms(errors := abs(r) / sizes)
             self._note_move(self.drift / x_norm, backward)
-            is_right = not self.is_strict or self._vouches(backward, before)
+            is_right = not self.is_strict or self._vouches(backward, move, before)
             if is_right or self._accepts(self._bound(r, sizes, errors)):
                 break
         else:
@@ -122,22 +122,25 @@ class ConvergenceTest:
     def _rms(self, vector: Rows) -> float:
         return self._system.norm(vector) / math.sqrt(self._system.n)
 
-    def _review(self, doubt: _Doubt) -> float:
-        """Set a correction against the backward error that it answers, and return that."""
+    def _review(self, doubt: _Doubt) -> tuple[float, float]:
+        """How far a correction has moved `x`, and the backward error that it answers."""
         *_, sizes = self._sizes()
-        move, backward = self._system.magnitudes(self._x - doubt.x), self._rms(doubt.r / sizes)
-        self._note_move(self._rms(move / sizes), backward)
-        return backward
+        move = self._rms(self._system.magnitudes(self._x - doubt.x) / sizes)
+        self._note_move(move, backward := self._rms(doubt.r / sizes))
+        return move, backward
 
     def _note_move(self, move: float, backward: float) -> None:
         """The condition number is about this relative `move` over its `backward` error, or more."""
         if move > _ERROR_PER_RTOL * max(backward, self._rtol):
             self._is_ill_conditioned = True
 
-    def _vouches(self, backward: float, before: float) -> bool:
-        """Whether this `backward` error is enough. The last correction started from `before`."""
+    def _vouches(self, backward: float, move: float, before: float) -> bool:
+        """Whether this `backward` error is enough, after a `move` that started from `before`."""
         if self._is_ill_conditioned:
-            is_at_rest = before / 2 < backward <= 16 * self._eps
+            # A few small rows may keep it above the rounding level, although `x` moves no more.
+            is_at_rest = (
+                before / 2 < backward <= 16 * self._eps or max(backward, move) <= self._rtol
+            )
             return is_at_rest or backward <= max(self._rtol**2, 2 * self._eps)
         is_near = backward <= _SLACK * self._rtol
         is_small = backward <= max(self._rtol, 8 * self._noise)

@@ -97,6 +97,7 @@ def test_long_vectors_are_rounded_in_their_own_memory(counted, rng, is_wide):
     held, peak = np.array(tracemalloc.get_traced_memory()) / (20_001 * 25 * A.dtype.itemsize)
     tracemalloc.stop()
     assert_components(result, A.toarray().astype(float), rtol=2e-7)
+    peak -= np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # It traces a resize as a copy.
     assert (result.U.dtype, held < 1.2, peak < 2.6) == ("f4", True, True)
 
 

@@ -8,6 +8,7 @@ import scipy.sparse.linalg as sl
 from numpy.testing import assert_allclose
 
 import sparsekit as sk
+from benchmarks.engineering import stokes3d
 from tests.helpers import DEVICES, laplacian, neumann, relative_residual
 
 JACOBI = {"method": "cg", "preconditioner": "jacobi"}
@@ -247,3 +248,10 @@ def test_a_good_first_guess_outlives_a_failed_search_for_a_better(method, rng):
         x0 = x * (1 + 1e-10 * rng.random(196))
         result = sk.solve(A, A @ x, x0=x0, method=method, preconditioner=None, maxiter=30)
         assert error(result.x, x) < 1e-6
+
+
+def test_refinement_ends_once_x_is_at_rest():
+    """A pinned pressure makes it ill-conditioned, and rows in the corners never reach rounding."""
+    A, b = stokes3d(12)
+    result = sk.solve(A, b, method="minres", preconditioner="saddle_point")
+    assert error(result.x, sk.solve(A, b, method="direct").x) < 1e-8
