@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         if destination.is_in(container.path):
             _check_in_place(container, name, destination, arguments.output_name)
         destination.metadata = info.metadata
+        if info.metadata and not destination.is_hdf5:
+            destination.left_out.append("the metadata")
         streamed, turned = convert(
             container,
             name,

@@ -100,8 +100,8 @@ class Container(ABC):
         """Those of each axis of `name`."""
         return tuple(map(Labels, self.describe(name).shape))
 
-    def companions(self, name: str) -> dict[str, Any]:
-        """If `name` is AnnData's `X`, the other elements that can be copied as they are."""
+    def companions(self, name: str, rows: Any = None, columns: Any = None) -> dict[str, Any]:
+        """If `name` is AnnData's `X`, the other elements that can go with it, or with a part."""
         return {}
 
     def besides(self, name: str, kept: Collection[str]) -> list[str]:

@@ -67,7 +67,7 @@ class Destination:
         self.metadata, self.overwrite = _as_json(metadata), overwrite
         self.labels: tuple[Labels, ...] = ()
         self.companions: dict[str, Any] = {}
-        """Arrays or h5py's objects for other places in an AnnData file."""
+        """Arrays, data frames or h5py's objects for other places in an AnnData file."""
         self.left_out: list[str] = []
         """What came with the matrix, and the file has had no place for."""
         self._check_options()
@@ -85,7 +85,8 @@ class Destination:
 
     def is_in(self, source: Path) -> bool:
         """Whether the matrix is to be written to the file `source`, under any of its names."""
-        return self.path.exists() and self.path.samefile(source.expanduser())
+        source = source.expanduser()
+        return self.path.exists() and source.exists() and self.path.samefile(source)
 
     def replaces_whole_file(self) -> bool:
         """Whether nothing of the existing file would stay. Only HDF5 can be added to."""

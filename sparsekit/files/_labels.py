@@ -85,6 +85,10 @@ class Labels:
                 )
 
 
+def is_frame(given: Any) -> bool:
+    return hasattr(given, "iloc") and given.ndim == 2
+
+
 def is_numbering(names: Array) -> bool:
     return all(name == str(number) for number, name in enumerate(names))
 

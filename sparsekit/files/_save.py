@@ -25,6 +25,8 @@ from ._assemble import Array, value_dtype
 from ._atomic import replacing
 from ._container import normal_name
 from ._destination import Compression, Destination, FileFormat, format_suffix
+from ._errors import reading
+from ._labels import is_frame
 from ._matrix_market import writer as matrix_market
 from ._streaming import rows
 from ._streaming.matrix import StreamedMatrix
@@ -58,8 +60,9 @@ def save(
     A : sparse matrix, streamed matrix, Operator, tensor or array_like
         Any sparse matrix, or a dense array of one or two dimensions, on any device. In HDF5,
         entries are sorted and duplicates are summed; `A` itself is never changed. A streamed
-        matrix goes to HDF5 or Matrix Market in blocks, and to AnnData with its labels. An
-        Operator is written as its ``to_scipy()``, so one packed in blocks has their zeros.
+        matrix goes to HDF5 or Matrix Market in blocks, and to AnnData with its labels and the
+        rest of its file; a warning names whatever cannot follow. An Operator is written as its
+        ``to_scipy()``, so one packed in blocks has their zeros.
     name : str, optional
         The place in an HDF5 file. By default the root, or ``"X"`` for AnnData.
     format : {"binsparse", "anndata", "matrix-market", "npz", "npy", "text"}, optional
@@ -73,8 +76,8 @@ def save(
         HDF5 has them unless this is False. They let every later read detect a changed byte.
     metadata : mapping, optional
         For HDF5: anything that JSON can hold. `list_matrices` gives it back.
-    obsm, varm : mapping of str to array_like, optional
-        For AnnData's ``X``: arrays with a row for each row of `A`, or for each of its columns.
+    obsm, varm : mapping of str to array_like or DataFrame, optional
+        For AnnData's ``X``: each has a row for each row of `A`, or for each of its columns.
     overwrite : bool
         Replace a matrix of the same name. The rest of an HDF5 file is kept either way.
 
@@ -102,11 +105,31 @@ def save(
             where = normal_name(f"{place}/{key}")
             if destination.labels:
                 destination.labels[axis].check_order(where, array)
-            destination.companions[where] = as_dense(where, on_host(where, array))
+            if not (is_frame(array) and any(isinstance(title, str) for title in array)):
+                array = as_dense(where, on_host(where, array))
+            destination.companions[where] = array
+    if isinstance(A, StreamedMatrix):
+        _take_along(destination, A)
     write(destination, A, sparse_format)
     if destination.left_out:
         left_out = ", ".join(dict.fromkeys(destination.left_out))
         warnings.warn(f"{destination.path} was written without {left_out}", stacklevel=2)
+
+
+def _take_along(destination: Destination, A: StreamedMatrix) -> None:
+    """Give a new AnnData file what `A`'s own has around `X`, and list what cannot follow."""
+    A._view.check_open()
+    is_new = (destination.format, destination.name) == ("anndata", "X")
+    is_new = is_new and not destination.keeps_earlier_file()
+    for tile in (tiles := A._view.tiles):
+        source, name = tile.lines.file, tile.lines.name
+        if name != "X" or source.main() != "X" or destination.is_in(source.path):
+            continue
+        with reading(source.label):
+            if is_new and len(tiles) == 1 and tile.axis == tile.lines.by_columns:
+                found = source.companions(name, *tile.selection())
+                destination.companions = found | destination.companions
+            destination.left_out += source.besides(name, ["obs", "var", *destination.companions])
 
 
 def write(destination: Destination, A: Any, sparse_format: str | None = None) -> None:
@@ -142,7 +165,7 @@ def check_request(destination: Destination, shape: Any, sparse_format: str | Non
         if (destination.format, destination.name) != ("anndata", "X"):
             raise ValueError(f"{name} goes only with AnnData's X; write a .h5ad file, with no name")
         extent = shape[-1] if name.startswith("varm") else shape[0]
-        if isinstance(array, np.ndarray) and len(array) != extent:
+        if (isinstance(array, np.ndarray) or is_frame(array)) and len(array) != extent:
             raise ValueError(f"{name} has shape {array.shape}; expected {extent:,} rows")
 
 

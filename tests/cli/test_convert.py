@@ -42,6 +42,7 @@ def test_reordering_sorts_and_keeps_the_metadata(run, rng, wanted):
     assert (info.format, info.metadata) == (wanted, {"unit": "N"})
     assert sk.load("A.h5", "L").data.tolist() == matrix.tocsr().asformat(wanted).data.tolist()
     assert_same(sk.load("A.h5", "K"), matrix)
+    assert "left out: the metadata, L" in run("convert A.h5 B.mtx --name K").out
 
 
 def test_text_becomes_a_file_that_streams(run):

@@ -113,6 +113,22 @@ def test_a_boastful_header_allocates_nothing_large(path, make, error, message):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("read", [sk.load, select])
+def test_unwritten_parts_of_a_dense_dataset_are_zeros_only_if_it_says_so(path, read):
+    def write(rows, matlab=False, **options):
+        with h5py.File(path, "w") as file:
+            dataset = file.create_dataset("D", (5, 5), "f8", **options)
+            dataset[:rows] = 1
+            dataset.attrs.update({"MATLAB_class": b"double"} if matlab else {})
+        return read(path).sum()
+
+    for rows, options in (0, {}), (4, {"chunks": (2, 2)}), (4, {"chunks": (2, 5), "fillvalue": 9}):
+        with pytest.raises(sk.FileFormatError, match=r"never written.*fillvalue=0"):
+            write(rows, **options)
+    assert write(5, chunks=(2, 2)) == 25
+    assert write(4, chunks=(2, 2), fillvalue=0) == write(4, matlab=True, chunks=(2, 2)) == 20
+
+
 @pytest.mark.parametrize("name", ["A.h5", "A.npz", "A.mtx.gz"])
 def test_a_truncated_file(tmp_path, rng, name):
     sk.save(path := tmp_path / name, random_matrix(rng))

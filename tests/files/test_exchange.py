@@ -105,9 +105,10 @@ def test_petsc(path, rng, integer, dtype):
     path.write_bytes(b"".join(parts))
     for name, expected in {None: A, "b": b, "A2": D}.items():
         assert_same(sk.load(path, name), expected)
-    path.write_bytes(b"".join(parts)[:-1])
-    with pytest.raises(sk.FileFormatError, match="PETSc file is truncated"):
-        sk.load(path)
+    for cut in 1, D.nbytes - 4 * D.size or 4:  # the second leaves as many singles
+        path.write_bytes(b"".join(parts)[:-cut])
+        with pytest.raises(sk.FileFormatError, match="PETSc file is truncated"):
+            sk.load(path)
 
 
 def test_folders(tmp_path, rng):

@@ -139,6 +139,48 @@ def test_labels_are_never_dropped_or_crossed_silently(monkeypatch):
         _ = F.row_labels
 
 
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_the_rest_of_a_file_follows_its_matrix_or_is_named(format):
+    data = cells()
+    data.X, data.layers["twice"], data.uns["run"] = data.X.asformat(format), 2 * data.X, {"seed": 1}
+    data.obsm.update(spatial=np.arange(6.0).reshape(3, 2), U=COUNTS, table=data.obs[["kept"]])
+    data.raw, data.varm["PCs"] = data, COUNTS.T
+    data.write_h5ad("more.h5ad")
+    with sk.open("more.h5ad") as F:
+        sk.save("whole.h5ad", F.log1p())
+        sk.save("more.h5ad", F, "layers/again")
+        for number, (view, lost) in enumerate(
+            [
+                (F.select([2, 0, 2]), "layers, obsm/table, raw"),
+                (F.select(columns=[3, 1]), "layers"),
+                (F.T, "layers, obsm/spatial, obsm/table, raw, uns, varm"),
+                (sk.concatenate([F, F]), "layers, obsm/spatial, obsm/table, raw, uns, varm"),
+            ]
+        ):
+            with pytest.warns(UserWarning, match=f"without {lost}$"):
+                sk.save(f"{number}.h5ad", view, obsm={"U": np.ones((view.shape[0], 1))})
+    whole, genes = anndata.read_h5ad("whole.h5ad"), anndata.read_h5ad("1.h5ad")
+    assert (whole.uns, genes.uns, genes.raw.shape) == (data.uns, data.uns, (3, 4))
+    assert_same(whole.layers["twice"], 2 * COUNTS)
+    assert_same(genes.varm["PCs"], COUNTS.T[[3, 1]])
+    assert_same(sk.load("0.h5ad", "obsm/spatial"), data.obsm["spatial"][[2, 0, 2]])
+    assert_same(sk.load("0.h5ad", "obsm/U"), np.ones((3, 1)))
+
+
+def test_a_data_frame_in_obsm_stays_one():
+    table = cells().obs.rename_axis(None)
+    with sk.open("cells.h5ad") as F:
+        for given in table, table.reset_index(drop=True):
+            sk.save("out.h5ad", F, obsm={"table": given}, overwrite=True)
+            assert_frame_equal(
+                anndata.read_h5ad("out.h5ad").obsm["table"], table, check_names=False
+            )
+        with pytest.raises(ValueError, match="labels differ"):
+            sk.save("other.h5ad", F, obsm={"table": cells("x").obs})
+    with pytest.warns(UserWarning, match="without the labels of obsm/table"):
+        sk.save("bare.h5ad", COUNTS, obsm={"table": table})
+
+
 def test_categories_that_a_selection_empties_go():
     with sk.open("cells.h5ad") as F:
         sk.save("out.h5ad", F.select([0, 2]))

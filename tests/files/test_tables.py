@@ -22,7 +22,10 @@ def load(path):
     "text",
     [
         "1.5\n-2\n300\n",
-        "\ufeff1.5\r\n\r\n-2\r\n3e2",
+        "\ufeff1.5\r\n-2\r\n3e2",
+        "\n1.5\r\r\n-2\r\r\n300\r\r\n",
+        "1.5\n-2\n\n# roof\n300\n\n\n",
+        "place,b\nroof,1.5\n,\nwall,-2\n\nbase,300\n",
         "1.5\r-2\r3D+02\r",
         "1.5 -2 300",
         "1.5, -2, 300",
@@ -41,7 +44,7 @@ def load(path):
         "Load case 3\n\nforce (kN)\n1,5\n-2\n300\n",
         "# from the model\n+1.5 # first\n\N{MINUS SIGN}2\n% halfway\n300\n",
         '"b"\n"1,5"\n"-2"\n"300"\n',
-        ";b;\n;1,5;\n;;\n;-2;\n;300;\n;;\n",
+        ";b;\n;1,5;\n;-2;\n;300;\n;;\n",
         "1.5,\n-2,\n300,\n",
         "b,note\n1.5,measured\n-2,\n300,case 2\n",
         ",0\n0,1.5\n1,-2\n2,300\n",
@@ -57,7 +60,7 @@ def test_a_vector_as_people_save_it(load, text):
     "text",
     [
         "1.5 4\n-2   5.25\n 300\t6\n",
-        "1.5,4\n-2,5.25\n300,6\n",
+        "1.5,4\n\n-2,5.25\n,\n300,6\n",
         "a,b\r\n1.5, 4\r\n-2, 5.25\r\n300, 6\r\n",
         "a;b\n1,5;4\n-2;5,25\n300;6\n",
         "sep=;\n1.5;4\n-2;5.25\n300;6\n",
@@ -150,6 +153,11 @@ def test_an_ambiguous_mark_is_an_error_until_the_caller_says(load, text, with_po
         ("l,5\n2,6.5\n", r"line 1 is 'l 5', which may be"),
         ("a,b\n1.5,$2.5\n", r"line 2 holds '\$2.5'"),
         ("", r"the file is empty"),
+        ("unknown\n1\n2", r"line 1 holds 'unknown'"),
+        ("b\n#NA\n1", r"line 2 holds '#NA'"),
+        ("b\n.\n1", r"line 2 holds '.'"),
+        ("1.5\n\n2", r"line 2 is empty.*missing value"),
+        (";b;\n;1,5;\n;;\n;-2;\n", r"line 3 is empty.*missing value"),
         ("b\nn.a.\n1", r"line 2 holds 'n.a.'"),
         ("node,load\n1,30.5", r"values or row numbers"),
         ("\x80\x04junk\n1\n2", r"of no known kind"),
@@ -293,6 +301,30 @@ def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):
     column[at] = np.nan
     with pytest.raises(sk.FileFormatError, match=f"line {at + 1 + header} has nothing in column 1"):
         load(column.to_csv(index=False, header=header))
+
+
+@pytest.mark.parametrize("at", [1, 2, 4999])
+def test_an_empty_cell_as_a_spreadsheet_saves_it_does_not_shorten_a_column(load, at):
+    lines = ["b", *["0.5"] * 5000]
+    lines[at] = ""
+    with pytest.raises(sk.FileFormatError, match=f"line {at + 1} is empty.*missing value"):
+        load("\r\n".join(lines))
+
+
+@pytest.mark.parametrize("banner", ["", "%%MatrixMarket matrix array real general\n60 1\n"])
+@pytest.mark.parametrize("style", ["{:.18e}", "{:.6f}"])
+def test_a_cut_inside_the_last_number_shows_in_a_fixed_form(load, rng, banner, style):
+    words = [*map(style.format, rng.normal(size=60))]
+    text = banner + "\n".join(words)
+    assert np.ravel(load(text)).tolist() == [*map(float, words)]
+    for cut in range(1, len(words[-1])):
+        with pytest.raises(sk.FileFormatError, match="seems truncated"):
+            load(text[:-cut])
+    assert np.ravel(load(f"{text[:-1]}\n"))[-1] == float(words[-1][:-1])
+
+
+def test_the_shortest_digits_may_end_a_file(load):
+    assert load("0.1234\n0.2345\n0.3456\n0.4567\n0.5")[-1] == 0.5
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 2), (3000, 2)])

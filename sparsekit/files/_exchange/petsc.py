@@ -37,7 +37,7 @@ class PetscFile(LoadedFile):
 
 
 def _objects(content: bytearray, integer: str) -> Iterator[tuple[int, Any]]:
-    position = 0
+    position, scalar_types = 0, [">f4", ">f8", ">c16"]
 
     def take(dtype: str, count: int) -> Array:
         nonlocal position
@@ -48,9 +48,13 @@ def _objects(content: bytearray, integer: str) -> Iterator[tuple[int, Any]]:
 
     def scalars(count: int) -> Array:
         """Their type is not recorded, but only one reaches the next object or the end."""
-        for dtype in (">f4", ">f8", ">c16") if count else (">f8",):
+        if not count:
+            return np.empty(0)
+        for dtype in scalar_types:
             end = position + count * int(dtype[2:])
             if end == len(content) or integer_type(bytes(content[end : end + 8])) == integer:
+                # A file has one precision, so half of its last doubles cannot pass for singles.
+                scalar_types[:] = [dtype] if dtype == ">f4" else [">f8", ">c16"]
                 return take(dtype, count)
         raise ValueError(_TRUNCATED)
 

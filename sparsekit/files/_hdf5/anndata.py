@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from ..._core.extras import require
-from .._labels import Labels, joined
+from .._labels import Labels, as_text, joined
 from .draft import Draft
 from .frames import ALIGNMENT, MAPPINGS, frame_length, read_names, read_table
 from .node import Node, is_anndata
@@ -75,6 +75,22 @@ def complete(draft: Draft, name: str, shape: tuple[int, ...], *labels: Labels) -
             draft.destination.left_out += joined(given, own, frame)
 
 
+def write_aligned_frame(draft: Draft, name: str, table: Any) -> None:
+    """A data frame in `obsm` or `varm`, which must have the names of the file's own."""
+    frame, size = name[:3], len(table)
+    own = Labels(size, partial(read_names, Node(draft.file), frame, size))
+    if table.index.inferred_type == "string":
+        lost = joined(Labels(size, partial(as_text, table.index)), own, frame)
+        draft.destination.left_out += [f"{what} of {name}" for what in lost]
+    _write_by_anndata(draft.file, name, table.set_axis(own.names).rename(columns=str))
+
+
+def _write_by_anndata(group: Any, key: str, element: Any) -> None:
+    anndata = require("anndata")
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.io.write_elem(group, key, element)
+
+
 def _write_frame(draft: Draft, name: str, labels: Labels) -> None:
     """Without names, the rows are "0", "1", ... as `anndata` would have them."""
     frame, (columns, left_out, title) = draft.file.create_group(name), labels.read_table()
@@ -88,9 +104,7 @@ def _write_frame(draft: Draft, name: str, labels: Labels) -> None:
         if key == title:  # anndata lets a column repeat the names, and stores them once
             continue
         if not isinstance(column, np.ndarray):
-            anndata = require("anndata")
-            with anndata.settings.override(allow_write_nullable_strings=True):
-                anndata.io.write_elem(frame, key, column)
+            _write_by_anndata(frame, key, column)
         elif column.dtype.kind in "UO":
             _write_strings(draft, frame, key, column)
         else:

@@ -1,6 +1,7 @@
 """The datasets of a matrix: checked first, and then read in any range."""
 
 import importlib
+import math
 import os
 from contextlib import suppress
 from functools import cached_property
@@ -26,6 +27,17 @@ def logical_dtype(stored: np.dtype) -> np.dtype:
     if stored.names in _COMPLEX_FIELDS:
         return np.result_type(value_dtype(stored[0]), np.complex64)
     return value_dtype(stored)
+
+
+def is_complete(dataset: Any) -> bool:
+    """Whether all of `dataset` has been written. For the rest, HDF5 supplies a fill value."""
+    if is_external(dataset) or not dataset.size:
+        return True
+    if dataset.chunks:
+        counts = (-(-n // chunk) for n, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+        return bool(dataset.id.get_num_chunks() >= math.prod(counts))
+    needed = math.prod(dataset.shape) * dataset.id.get_type().get_size()
+    return bool(needed <= dataset.id.get_storage_size() <= dataset.file.id.get_filesize())
 
 
 def read_dense(dataset: Any, out: Array, corner: tuple[int, int]) -> None:
@@ -101,12 +113,7 @@ class StoredArray:
             return
         check_filters(dataset)
         require_memory(2 * self.chunk_bytes, f"one chunk of {dataset.name!r}")
-        if dataset.chunks:
-            complete = dataset.id.get_num_chunks() >= -(-dataset.shape[0] // self._chunk)
-        else:
-            needed = dataset.shape[0] * dataset.id.get_type().get_size()
-            complete = needed <= dataset.id.get_storage_size() <= dataset.file.id.get_filesize()
-        if not complete:
+        if not is_complete(dataset):
             raise ValueError(
                 f"{dataset.name!r} declares {self.size:,} entries, more than the file holds; "
                 "its writer did not finish, or the file is damaged"

@@ -50,7 +50,9 @@ def editing(destination: Destination) -> Iterator[Draft]:
 def make_room(draft: Draft, name: str) -> None:
     """Free a further `name`, on the same terms as the destination's own."""
     other = copy.copy(draft.destination)
-    other.name = name
+    other.name, node = name, Node(draft.file).child(name)
+    if other.overwrite and node.is_group and node.encoding[0] == "dataframe":
+        del draft.file[name]
     _check_name(draft.file, other)
     _vacate(draft.file, other)
 

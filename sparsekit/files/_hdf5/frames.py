@@ -2,7 +2,6 @@
 
 import warnings
 from importlib.util import find_spec
-from typing import Any
 
 from ..._core.extras import require
 from .._assemble import Array
@@ -28,7 +27,7 @@ def frames_of(name: str) -> tuple[str | None, ...]:
     return _RAW.get(name) or ALIGNMENT.get(name.partition("/")[0], ())
 
 
-def companions(root: Node) -> dict[str, Any]:
+def companions(root: Node) -> dict[str, Node]:
     """All but `X` and its frames. Before AnnData 0.8, elements referred to others by address."""
     if root.encoding != ("anndata", "0.1.0"):
         return {}
@@ -36,7 +35,7 @@ def companions(root: Node) -> dict[str, Any]:
     for place in MAPPINGS:
         if (mapping := root.child(place)).is_group and mapping.encoding == ("dict", "0.1.0"):
             members += [(f"{place}/{key}", node) for key, node in mapping.children()]
-    return {name: node.handle for name, node in members if isinstance(node, Node)}
+    return {name: node for name, node in members if isinstance(node, Node)}
 
 
 def read_names(root: Node, frame: str, size: int) -> Array | None:

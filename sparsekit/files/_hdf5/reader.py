@@ -1,6 +1,7 @@
 """An HDF5 file, or one group of it, as a container."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,16 @@ class Hdf5File(Container):
     def labels(self, name: str) -> tuple[Labels, ...]:
         return labels_of(self._root.child(name), self.describe(name).shape, self.label_of(name))
 
-    def companions(self, name: str) -> dict[str, Any]:
-        return frames.companions(self._root) if name == "X" else {}
+    def companions(self, name: str, rows: Any = None, columns: Any = None) -> dict[str, Any]:
+        found, picked = {}, {"obs": rows, "var": columns}
+        for key, node in frames.companions(self._root).items() if name == "X" else ():
+            axes = ("obs",) if key == "raw" else frames.frames_of(key)
+            if all(picked[axis] is None for axis in filter(None, axes)):
+                found[key] = node.handle
+            elif axes[1:] == (None,) and not node.is_group and layouts.recognise(node):
+                with suppress(MemoryError):  # it is then named among what is left out
+                    found[key] = self.read(key)[picked[str(axes[0])]]
+        return found
 
     def besides(self, name: str, kept: Collection[str]) -> list[str]:
         parts = (f"{name}/{key}".lstrip("/") for key in layouts.parts(self._root.child(name)))

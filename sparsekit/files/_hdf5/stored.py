@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import h5py
 import numpy as np
 
 from ..._core.memory import require_memory
 from .._assemble import Array, completed, compressed, coordinates
 from .._container import MatrixInfo
-from .arrays import AnyArray, StoredArray, read_dense
+from .arrays import AnyArray, StoredArray, is_complete, read_dense
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,24 @@ class StoredDense:
         rows = (self.source.chunks or (0, 0))[self.by_columns]
         return int(rows * self.info.shape[1] * self.info.dtype.itemsize)
 
+    @cached_property
+    def _has_holes(self) -> bool:
+        """Parts that were never written are zeros only if the writer says so, as MATLAB does."""
+        said = self.source.id.get_create_plist().fill_value_defined()
+        is_zero = said == h5py.h5d.FILL_VALUE_USER_DEFINED and not self.source.fillvalue
+        return not (self.by_columns or is_zero or is_complete(self.source))
+
     def read(self, rows: slice = slice(None)) -> Array:
         """Consecutive `rows` of a vector or a matrix, and nothing else."""
         (m, *rest), (start, stop, _) = self.info.shape, rows.indices(self.info.shape[0])
         count, width = stop - start, math.prod(rest)
         require_memory(count * width * self.info.dtype.itemsize, "a dense array of this shape")
         if not isinstance(self.source, AnyArray):
+            if self._has_holes:
+                raise ValueError(
+                    "parts of the dataset were never written; its writer did not finish, or, if "
+                    "they are zeros, did not create it with fillvalue=0"
+                )
             flipped = self.by_columns
             array = np.empty((*rest, count) if flipped else (count, *rest), self.info.dtype)
             read_dense(self.source, array, (0, start) if flipped and rest else (start, 0))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import h5py
 import numpy as np
 
 from sparsekit.kernels.indexing import index_dtype
@@ -162,9 +163,12 @@ def _describe(draft: Draft, format: str, shape: tuple[int, ...], dtype: Any, *bl
     anndata.complete(draft, draft.destination.name, shape)
     for name, companion in draft.destination.companions.items():
         draft.poll()
-        if not isinstance(companion, np.ndarray):
+        if isinstance(companion, h5py.HLObject):
             draft.file.copy(companion, name)
             continue
         make_room(draft, name)
-        _write(draft, draft.file, name, companion)
-        anndata.encode(draft.file[name], "array", "0.2.0")
+        if isinstance(companion, np.ndarray):
+            _write(draft, draft.file, name, companion)
+            anndata.encode(draft.file[name], "array", "0.2.0")
+        else:
+            anndata.write_aligned_frame(draft, name, companion)

@@ -13,7 +13,7 @@ from sparsekit.kernels.runtime.pool import get_num_threads
 from ..._core.memory import require_memory
 from .._assemble import Array, coordinates, mirrored
 from .._container import Container, MatrixInfo
-from .._text import open_text
+from .._text import check_ending, open_text
 from .._threads import map_ahead
 from . import careful, fast
 from .header import LONGEST_LINE, Header, read_header
@@ -72,7 +72,8 @@ class MatrixMarketFile(Container):
             while block := stream.read(BLOCK_BYTES):
                 if len(rest := stream.readline(LONGEST_LINE)) == LONGEST_LINE:
                     raise ValueError(f"a line is over {LONGEST_LINE:,} bytes; expected one entry")
-                yield block + (rest if rest.endswith("\n") else f"{rest}\n")
+                check_ending(block := block + rest)
+                yield block if block.endswith("\n") else f"{block}\n"
 
 
 def _join(pieces: Iterable[list[Array]], header: Header, file_size: int) -> list[Array]:

@@ -62,10 +62,11 @@ class Block(NamedTuple):
 class Lines:
     """The lines of one stored matrix, in blocks of which `threads` fit in `budget` bytes."""
 
-    def __init__(self, file: Container, stored: Any, label: str, budget: int) -> None:
-        self._file, self._closed, self.label = file, threading.Event(), label
+    def __init__(self, file: Container, name: str, stored: Any, budget: int) -> None:
+        self.file, self.name, self.label = file, name, file.label_of(name)
+        self.by_columns, self._closed = stored.info.format == "csc", threading.Event()
         self.dtype, self.is_dense = stored.info.dtype, stored.info.format == "dense"
-        self.count, self.width = stored.info.shape[:: -1 if stored.info.format == "csc" else 1]
+        self.count, self.width = stored.info.shape[:: -1 if self.by_columns else 1]
         self.entries: int = stored.info.stored
         if self.is_dense:
             self._values, self._indices, self._pointers = _as_compressed(stored)
@@ -85,7 +86,7 @@ class Lines:
 
     def close(self) -> None:
         self._closed.set()
-        self._file.close()
+        self.file.close()
 
     def check_open(self) -> "Lines":
         if self._closed.is_set():

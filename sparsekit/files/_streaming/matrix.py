@@ -366,6 +366,6 @@ def stream(
                 "only a whole CSR, CSC or dense matrix in HDF5 can be streamed; load this one, or "
                 "run 'sparsekit convert FILE NEW.h5 --sparse-format csr'"
             )
-        view = View.of(Lines(container, stored, label, int(max_memory * 1e6)), progress)
+        view = View.of(Lines(container, name, stored, int(max_memory * 1e6)), progress)
         labels = container.labels(name)
     return StreamedMatrix(view.T if stored.info.format == "csc" else view, labels)

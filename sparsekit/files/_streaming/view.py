@@ -76,6 +76,16 @@ class Tile:
             step = step._replace(factors=step.factors[at], by_line=axis == self.axis)
         return replace(self, steps=(*self.steps, step))
 
+    def selection(self) -> list[Array | None]:
+        """The file's rows and columns in the view's order, or None where nothing has changed."""
+        axes = [(self.major, self.lines.count), (self.minor, self.lines.width)]
+        return [
+            None
+            if is_all(source, n) and is_all(target, n)
+            else listed(source)[listed(target).argsort()]
+            for (source, target), n in axes[:: -1 if self.lines.by_columns else 1]
+        ]
+
     @cached_property
     def parts(self) -> list[slice]:
         """Runs of the `major` axis, each of which lies in one block of the file."""

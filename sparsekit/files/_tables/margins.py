@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from .._assemble import Array
-from .._text import excerpt
+from .._text import excerpt, is_comment
 from .cells import Row
 from .numerals import NUMBER_LIKE, is_number
 
@@ -88,6 +88,22 @@ def value_columns(rows: list[Row], *, titled: bool) -> list[int]:
         if gap:
             raise ValueError(f"line {row.line} has nothing in column {gap}; expected a number")
     return columns
+
+
+def check_no_gap(rows: list[Row], lines: list[str]) -> None:
+    """A spreadsheet saves an empty cell of a lone column as an empty line."""
+    # A comment shows that the space was typed. Python's `csv` on Windows leaves one everywhere.
+    gaps = {
+        above.line + 1: below.line - above.line - 1
+        for above, below in pairwise(rows)
+        if not any(map(is_comment, lines[above.line : below.line - 1]))
+    }
+    spacing = min(gaps.values()) if len(gaps) > 1 else 0
+    for line in (line for line, gap in gaps.items() if gap > spacing):
+        raise ValueError(
+            f"line {line} is empty, and in a table of one column may be a missing value; fill it "
+            "in, remove it, or start it with #"
+        )
 
 
 def _are_labels(rows: list[Row], at: int) -> bool:

@@ -13,7 +13,8 @@ GROUPED = {
 # How a number starts, however it goes on, or what stands for a missing one.
 NUMBER_LIKE = re.compile(
     r"""[\s'(]*+([-+−–]?(\.?\d|(nan|inf|infinity)\b)|#"""
-    r"""|(<?n[/.]?a[.>]?|true|false|null|none|missing|err:\d++|--?|[?–—])$)""",
+    r"""|(<?n[/.]?[ad][.>]?|true|false|null|nil|none|missing|unknown|undefined|tbd|\\N"""
+    r"""|err:\d++|--?|[.?–—])$)""",
     re.I,
 )
 

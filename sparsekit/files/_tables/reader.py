@@ -10,9 +10,9 @@ from ..._core.memory import require_memory
 from .._assemble import Array
 from .._container import ROOT, LoadedFile, ReadOptions
 from .._matrix_market.header import BANNER
-from .._text import excerpt, open_text
+from .._text import check_ending, excerpt, open_text
 from .cells import Row, split_rows
-from .margins import split_off_heading, value_columns, without_index
+from .margins import check_no_gap, split_off_heading, value_columns, without_index
 from .numerals import find_decimal_mark, parse_cell
 
 _SAMPLE_LINES = 500
@@ -29,6 +29,7 @@ class TableFile(LoadedFile):
             while more := stream.readlines(1 << 22):
                 lines += more
                 require_memory(len(lines) * (64 + 8 * len(more[0])), "the table", _SIZE_REMEDY)
+        check_ending("".join(lines[-50:]))
         if re.match(r"\s*+\[[\s\[]*+[-+.(\d]", "".join(lines[:3])):
             values = _printed_list("".join(lines))
         else:
@@ -64,7 +65,11 @@ def _parse_quickly(lines: list[str], options: ReadOptions) -> _Table | None:
             doubtful = doubtful and (values == values.round(3)).all()
             settled = options.decimal or not doubtful or "." not in "".join(lines[count:])
             agrees = np.array_equal(values[: len(sample)], sample, equal_nan=True)
-            if settled and agrees and values[0, 0] != len(values) - 1:
+            # NumPy skips an empty line, which in one column may be a missing value.
+            is_full = (
+                values.shape[1] > 1 or not "".join(lines[first.line - 1 + len(values) :]).strip()
+            )
+            if settled and agrees and is_full and values[0, 0] != len(values) - 1:
                 return values, first, titles, separator
     return None
 
@@ -80,6 +85,8 @@ def _parse(lines: list[str], options: ReadOptions) -> _Table:
         titles.insert(0, "")  # R quotes its row numbers, and gives them no title
     columns = value_columns(rows, titled=heading is not None)
     cells = [(row.line, row.cells[at]) for row in rows for at in columns]
+    if len(columns) == 1 and all(sum(map(bool, row.cells)) == 1 for row in rows):
+        check_no_gap([heading, *rows] if heading else rows, lines)
     decimal, values = options.decimal or find_decimal_mark(cells, separator, len(columns)), []
     for line, cell in cells:
         try:
