@@ -248,3 +248,14 @@ def test_a_vector_product_takes_strided_and_unaligned_arrays(name, rng):
         if name != "x":
             setattr(A, name, awkward)
         assert np.allclose(A @ (awkward if name == "x" else x), S.toarray() @ x, rtol=1e-14)
+
+
+@pytest.mark.parametrize("columns", [2, 40], ids=["out is saved", "A is checked"])
+def test_a_bad_last_index_leaves_out_as_it_was(columns, rng):
+    A = sk.from_scipy(with_row_lengths(rng, [9] * 20, 30))
+    A.indices[-1] = 30
+    before = rng.random((20, columns))
+    for out in before.copy("C"), before.copy("F"):
+        with pytest.raises(ValueError, match=r"indices\[179\]"):
+            sk.spmm(A, np.ones((30, columns)), beta=2, out=out)
+        assert_array_equal(out, before)

@@ -9,6 +9,7 @@ import numpy as np
 from sparsekit.kernels import host
 from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Backend, Packed
+from sparsekit.kernels.runtime.copying import flat_copy
 from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
 from .dense import as_array, check_dense, is_compiling, like, refuse_gradients
@@ -94,18 +95,22 @@ def host_product(
     is_plain = out is None and alpha == 1 and A.format == "csr"
     if is_plain and (product := host.matvec(A, dense)) is not None:
         return product
+    # Our kernels meet a bad index with `out` half written. So either that is saved or the indices
+    # are checked first, whichever reads less.
+    saved = flat_copy(out) if out is not None and 2 * out.size < A.data.size else None
     if dense.dtype not in KERNEL_DTYPES:  # SciPy's kernels check nothing.
         check_structure(A)
-    elif out is None:
+    elif out is None or saved is not None:
         check_lengths(A)
-    else:  # Ours would stop with `out` half written.
+    else:
         check_on_all_threads(A)
     if out is not None and np.may_share_memory(out, A.data):
         A = A.copy()
     try:
         return host.multiply(A, dense, out, alpha, beta)
     except IndexError:
-        pass
+        if out is not None and saved is not None:
+            out[...] = saved.reshape(out.shape)
     check_structure(A)
     raise ValueError("the index arrays of A changed during the product")
 
