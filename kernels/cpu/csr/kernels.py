@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ...runtime.jit import Arrays, Buffer
+from ...runtime.jit import Arrays, Buffer, compiled
 from ...runtime.pool import parallel
 from ...runtime.ranges import first_row, inner
 from ...runtime.simd import blend, fma, lanes_in, load, outside, prefetch, raw, shift, zero, zeros
@@ -79,6 +79,23 @@ def spmv_for(scaled: bool, prefetches: bool) -> Callable[..., None]:
                 raw(sums)[task * k + j] = inner(shift(raw(against), j * m), target, first, last)
 
     return spmv
+
+
+@compiled
+def small_spmv(data: Buffer, indices: Buffer, indptr: Buffer, x: Buffer, out: Buffer) -> None:
+    """`spmv` for one task and one vector. Its few, flat arguments make it much quicker to call."""
+    (values, columns, starts), (source, target) = raw((data, indices, indptr)), raw((x, out))
+    stop = 0
+    for row in range(len(out)):
+        entry, stop, result = stop, np.int64(starts[row + 1]), zero(target)
+        if stop < entry or stop > len(indices):
+            raise IndexError
+        while entry < stop:
+            if outside(columns[entry], len(x)):
+                raise IndexError
+            result += values[entry] * source[columns[entry]]
+            entry += 1
+        target[row] = result
 
 
 @parallel

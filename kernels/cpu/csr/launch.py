@@ -115,10 +115,14 @@ def matvec(matrix: HostMatrix, x: np.ndarray) -> np.ndarray | None:
         and indptr.item(0) == 0
     ):
         return None
-    m, (one, zero) = shape[0], (1 + 0j, 0j) if dtype.kind == "c" else (1.0, 0.0)
-    kernel, y = kernels.spmv_for(False, stored > _CACHED), (out := np.empty(m, dtype))[None]
+    out, tasks = np.empty(shape[0], dtype), task_count(stored + shape[0])
     try:
-        kernel(task_count(stored + m), arrays, x[None], y, one, zero, y, y[:0])
+        if tasks == 1:
+            kernels.small_spmv(data, indices, indptr, x, out)
+        else:
+            y, (one, zero) = out[None], (1 + 0j, 0j) if dtype.kind == "c" else (1.0, 0.0)
+            kernel = kernels.spmv_for(False, stored > _CACHED)
+            kernel(tasks, arrays, x[None], y, one, zero, y, y[:0])
     except IndexError:
         return None
     return out
