@@ -71,8 +71,8 @@ class Column:
         self.correction: Correction | None = None
         # An earlier iterate and its residual, kept only while the current one is worse.
         self._best: tuple[float, Rows] | None = None
-        # A first guess that has passed the test, kept while a better one is sought.
-        self._guess: tuple[float, Rows] | None = None
+        # From a first guess that has passed the test, and stands if no better one is found.
+        self._guess: Correction | None = None
         self._reset()
         if not math.isfinite(start):
             self.status = Status.NON_FINITE
@@ -86,10 +86,14 @@ class Column:
     def _ask_for_progress(self, r: Rows) -> None:
         """A step in time may change `x` by less than the tolerance, and must still be taken."""
         self._first_goal = min(self.target, _WARM_START_GAIN * self.residual)
-        is_good = self.residual and self.status is Status.CONVERGED
-        if is_good and (size := self._system.norm(rest := self.test.significant(r))):
-            self.status, self.correction = None, Correction(rest, _WARM_START_GAIN * size)
-            self._guess = self.residual, copy_of(self._x)
+        if not self.residual or self.status is not Status.CONVERGED:
+            return
+        norm = self._system.norm
+        is_real = abs(r) > self.test.row_noise / 2 * self.test.sizes()
+        # Rounding errors stay in, unless they would swamp the rest.
+        if size := norm(rest := r * (is_real | (abs(r) <= 10 * norm(r * is_real)))):
+            self._guess = Correction(copy_of(self._x), rest, _WARM_START_GAIN * size)
+            self.status, self.correction = None, self._guess
 
     def _reset(self) -> None:
         self.status = None
@@ -204,7 +208,7 @@ class Column:
 
     def _restore_guess(self) -> None:
         if self._guess:
-            self.residual, self._x[:] = self._guess
+            self.residual, self._x[:] = self.history[0], self._guess.x
             self.status, self.test.error, self.correction = Status.CONVERGED, None, None
             self._best = None
 

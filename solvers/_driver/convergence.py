@@ -9,7 +9,7 @@ error, neither is trusted, and `x` is refined until it is about as good as a dir
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, beside, copy_of, double_of, is_double, namespace, sizes_of
+from .._rows import Rows, beside, copy_of, double_of, is_double, sizes_of
 from .._systems.base import System
 
 # The relative error that `x` may have, as a multiple of `rtol`.
@@ -26,7 +26,7 @@ _ERROR_PER_RTOL: Final = 1e4
 # The backward error's root mean square may exceed `rtol` so many times, as for a point load,
 # if the rows are even in size. A higher contrast can hide an error from the residual.
 _SLACK, _EVEN = 30, 1e4
-# A correction measures the error only if it lowers the residual of the suspect rows this much.
+# A correction measures the error only if it lowers the residual of the worst rows this much.
 _MEASURING_GAIN: Final = 100
 # Rounding can cancel a residual by chance once it is worth more than this part of `b`.
 _NOISY: Final = 1e-6
@@ -39,19 +39,13 @@ RoughSolver: TypeAlias = Callable[[Rows, float], float]
 
 
 class Correction(NamedTuple):
-    """A further solve, which is to take the norm of `residual` down to `goal`."""
-
-    residual: Rows
-    goal: float
-
-
-class _Doubt(NamedTuple):
-    """An iterate that was not accepted. Its `suspects` are `mended` at a residual of that norm."""
+    """A further solve from `x`, which is to take the norm of `residual` down to `goal`."""
 
     x: Rows
-    r: Rows
-    suspects: Rows
-    mended: float
+    residual: Rows
+    goal: float
+    measuring: float = 0.0
+    """A norm at which it has gone far enough for its size to estimate the error."""
 
 
 class ConvergenceTest:
@@ -63,11 +57,12 @@ class ConvergenceTest:
         self._system, self._b, self._x, self._b_norm, self._target = system, b, x, b_norm, target
         self._eps = float(np.finfo(dtype_of(x)).eps)
         # What rounding `x`, and then forming `A x` in double precision, is worth in a row.
-        self._noise = self._eps / 2 + 8 * math.ulp(1.0)
-        self._rtol = max(rtol, self._noise / 4)
+        self.row_noise = self._eps / 2 + 8 * math.ulp(1.0)
+        self._rtol = max(rtol, self.row_noise / 4)
         self._allowed = _ERROR_PER_RTOL * self._rtol
+        self._harmless = max(2 * target, _NOISY * b_norm) if is_double(x) else math.inf
         self._x_norm, self._is_ill_conditioned = _TINY, False
-        self._doubt: _Doubt | None = None
+        self._last: Correction | None = None
         self.is_strict = self._allowed < 1
         self.drift = 0.0
         """How far `x` moved while a long run gained its last digit."""
@@ -78,135 +73,112 @@ class ConvergenceTest:
     ) -> Status | Correction | None:
         """From its residual: the status of `x`, a solve to settle it, or None if unfinished."""
         system, is_met = self._system, r_norm <= self._target
-        self.error, self._x_norm = None, (x_norm := system.norm(self._x) or _TINY)
-        if not (is_met or r_norm <= self.rounding_level()):
-            return None
-        if is_met and not (self.is_strict or self._is_noisy(8 * system.largest_entry * x_norm)):
+        self.error, self._x_norm = None, system.norm(self._x) or _TINY
+        most_noise = 8 * self._eps * system.largest_entry * self._x_norm
+        if is_met and not self.is_strict and most_noise <= self._harmless:
             return Status.CONVERGED
-        move, before = self._review(self._doubt) if self._doubt else (math.inf, math.inf)
-        for sizes in self._sizes():
-            backward = self._rms(errors := abs(r) / sizes)
-            self._note_move(self.drift / x_norm, backward)
-            is_right = not self.is_strict or self._vouches(backward, move, before)
-            if is_right or self._accepts(self._bound(r, sizes, errors)):
-                break
-        else:
-            if correction := self._correction(r, sizes, errors, backward):
-                return correction
-        if is_met and not self._is_noisy(system.norm(sizes)):
+        noise = self._eps * system.norm(sizes := self.sizes())
+        if not (is_met or r_norm <= 4 * noise):
+            return None
+        if self.is_strict and (correction := self._correction(r, sizes)):
+            self._last = correction
+            return correction
+        if is_met and noise <= self._harmless:
             return Status.CONVERGED
         if solve is None:
             return None
-        self.error = max(self.error or 0, self._rounding_error(solve) / x_norm)
+        self.error = max(self.error or 0, self._rounding_error(sizes, noise, solve) / self._x_norm)
         if not self.error < 1:
             return Status.STAGNATED
         return Status.CONVERGED if is_met else Status.PRECISION_LIMIT
 
-    def significant(self, r: Rows) -> Rows:
-        """`r`, less the rounding errors that would swamp the rest. Zero if there is no rest."""
-        *_, sizes = self._sizes()
-        is_real = abs(r) > self._noise / 2 * sizes
-        kept: Rows = is_real | (abs(r) <= 10 * self._system.norm(r * is_real))
-        return r * kept
+    def sizes(self) -> Rows:
+        """`|A||x| + |b|`, kept above zero for division."""
+        return self._system.magnitudes(self._x) + sizes_of(self._b) + _TINY
 
     def rounding_level(self) -> float:
         """The norm of a residual that rounding can explain."""
-        *_, sizes = self._sizes()
-        return 4 * self._eps * self._system.norm(sizes)
+        return 4 * self._eps * self._system.norm(self.sizes())
 
-    def _sizes(self) -> Iterator[Rows]:
-        """Ever sharper estimates of `|A||x| + |b|`, kept above zero for division."""
-        for magnitudes in self._system.magnitudes_from_below(self._x):
-            yield sizes_of(self._b) + magnitudes + _TINY
+    def _correction(self, r: Rows, sizes: Rows) -> Correction | None:
+        """The solve that mends the worst rows, if `x` needs one."""
+        norm, noise, wanted = self._system.norm, self.row_noise, self._rtol
+        backward = self._rms(errors := abs(r) / sizes)
+        if self._is_small(backward, sizes):
+            return None
+        is_tail = not self._is_ill_conditioned and self._is_tail(sizes, errors)
+        if is_tail and self._accepts(self._bound(r)):
+            return None
+        if self._is_ill_conditioned:  # The last digits count, once the other rows are mended.
+            noise, wanted = min(noise, max(backward / 400, self._eps / 4)), wanted**2
+        r = r * (is_real := errors > 4 * noise)
+        if not self._is_ill_conditioned and self._accepts(self._estimate(r)):
+            return None
+        # Far larger rows may have to reach their rounding level first, where they drop out of `r`.
+        reachable, worst = noise * norm(sizes * is_real), norm(r * (errors >= backward / 2))
+        goal = measuring = worst / _MEASURING_GAIN
+        if is_tail:  # Measuring will do, and larger rows hide nothing below their rounding level.
+            measuring = max(measuring, 3 * reachable)
+        else:
+            goal = min(goal, worst * wanted / backward)
+        return Correction(copy_of(self._x), r, max(0.3 * goal, reachable), measuring)
+
+    def _is_small(self, backward: float, sizes: Rows) -> bool:
+        """Whether this `backward` error is small enough, for what has been seen of `A`."""
+        rtol, is_at_rest = self._rtol, False
+        # The condition number is at least about a relative move over the error that it answers.
+        condition = self.drift / self._x_norm / max(backward, rtol)
+        if self._last:
+            move = self._rms(self._system.magnitudes(self._x - self._last.x) / sizes)
+            before = self._rms(self._last.residual / sizes)
+            condition = max(condition, move / max(before, rtol))
+            # A few small rows may keep it above the rounding level, although `x` moves no more.
+            is_at_rest = before / 2 < backward <= 16 * self._eps or max(backward, move) <= rtol
+        self._is_ill_conditioned |= condition > _ERROR_PER_RTOL
+        if self._is_ill_conditioned:
+            return is_at_rest or backward <= max(rtol**2, 2 * self._eps)
+        if backward <= max(rtol, 8 * self.row_noise):
+            return True
+        return backward <= _SLACK * rtol and self._system.contrast <= _EVEN
 
     def _rms(self, vector: Rows) -> float:
         return self._system.norm(vector) / math.sqrt(self._system.n)
 
-    def _review(self, doubt: _Doubt) -> tuple[float, float]:
-        """How far a correction has moved `x`, and the backward error that it answers."""
-        *_, sizes = self._sizes()
-        move = self._rms(self._system.magnitudes(self._x - doubt.x) / sizes)
-        self._note_move(move, backward := self._rms(doubt.r / sizes))
-        return move, backward
+    def _accepts(self, error: float) -> bool:
+        """Note an estimate of the error's norm, if it is finite, and tell whether it is small."""
+        self.error = error / self._x_norm if error < math.inf else None
+        return error <= self._allowed * self._x_norm
 
-    def _note_move(self, move: float, backward: float) -> None:
-        """The condition number is about this relative `move` over its `backward` error, or more."""
-        if move > _ERROR_PER_RTOL * max(backward, self._rtol):
-            self._is_ill_conditioned = True
+    def _bound(self, r: Rows) -> float:
+        """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5)."""
+        system = self._system
+        return math.sqrt(system.n) * system.maximum(abs(r)) / (system.dominance or _TINY)
 
-    def _vouches(self, backward: float, move: float, before: float) -> bool:
-        """Whether this `backward` error is enough, after a `move` that started from `before`."""
-        if self._is_ill_conditioned:
-            # A few small rows may keep it above the rounding level, although `x` moves no more.
-            is_at_rest = (
-                before / 2 < backward <= 16 * self._eps or max(backward, move) <= self._rtol
-            )
-            return is_at_rest or backward <= max(self._rtol**2, 2 * self._eps)
-        is_near = backward <= _SLACK * self._rtol
-        is_small = backward <= max(self._rtol, 8 * self._noise)
-        return is_small or (is_near and self._system.contrast <= _EVEN)
-
-    def _accepts(self, error: float | None) -> bool:
-        """Note an estimate of the error's norm, if there is one, and tell whether it is small."""
-        self.error = error and error / self._x_norm
-        return self.error is not None and self.error <= self._allowed
-
-    def _is_noisy(self, size: float) -> bool:
-        """Whether the residual, a difference of terms of this `size`, may be rounding error."""
-        return is_double(self._x) and self._eps * size > max(
-            2 * self._target, _NOISY * self._b_norm
-        )
-
-    def _correction(self, r: Rows, sizes: Rows, errors: Rows, backward: float) -> Correction | None:
-        """The solve that mends the worst rows, unless the last has shown the error to be small."""
-        norm, noise, wanted = self._system.norm, self._noise, self._rtol
-        if self._is_ill_conditioned:  # The last digits count, once the other rows are mended.
-            noise, wanted = min(noise, max(backward / 400, self._eps / 4)), wanted**2
-        r, suspects = r * (is_real := errors > 4 * noise), errors >= backward / 2
-        if not self._is_ill_conditioned and self._accepts(self._estimate(r)):
-            return None
-        # Far larger rows may have to reach their rounding level first, where they drop out of `r`.
-        reachable, size = noise * norm(sizes * is_real), norm(r * suspects)
-        goal = mended = size / _MEASURING_GAIN
-        if self._is_ill_conditioned or not self._is_tail(sizes, errors):
-            goal = min(goal, size * wanted / backward)
-        else:  # Measuring will do, and larger rows hide nothing below their rounding level.
-            mended = max(mended, 3 * reachable)
-        self._doubt = _Doubt(copy_of(self._x), r, suspects, mended)
-        return Correction(r, max(0.3 * goal, reachable))
-
-    def _estimate(self, r: Rows) -> float | None:
+    def _estimate(self, r: Rows) -> float:
         """The error, by how far a correction has moved `x`, if it went far enough to tell."""
-        norm, doubt = self._system.norm, self._doubt
-        if not doubt or not norm(r * doubt.suspects) <= doubt.mended:
-            return None
+        norm, last = self._system.norm, self._last
+        if not last or not norm(r) <= last.measuring:
+            return math.inf
         # Still smaller rows may have escaped. They are allowed a condition number of 1000.
         unsolved = 1e3 * norm(r / beside(r, self._system.row_sizes + _TINY))
-        return max(norm(self._x - doubt.x), unsolved)
-
-    def _bound(self, r: Rows, sizes: Rows, errors: Rows) -> float | None:
-        """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5), for a tail of `x`."""
-        margins = self._system.dominance_beside(r)
-        if margins is None or not self._is_tail(sizes, errors):
-            return None
-        return self._system.maximum(abs(r) / margins) * math.sqrt(self._system.n)
+        return max(norm(self._x - last.x), unsolved)
 
     def _is_tail(self, sizes: Rows, errors: Rows) -> bool:
         """Whether the unsolved rows are where `x` fades out, and not a field in smaller units.
 
         Few rows lie between two fields in size, whereas a tail has many of each size.
         """
-        system, count = self._system, namespace(sizes).count_nonzero
+        system = self._system
         unsolved = system.maximum(sizes * (errors > self._allowed))
         level, larger = system.maximum(sizes), 0
         while (level := level / 100) > unsolved > 0:
-            before, larger = larger, int(system.total(int(count(sizes > level))).real)
+            before, larger = larger, int(system.total(int((sizes > level).sum())).real)
             if larger < 1.1 * before:
                 return False
         return True
 
-    def _rounding_error(self, solve: RoughSolver) -> float:
-        """How far rounding errors could move `x`.
+    def _rounding_error(self, sizes: Rows, noise: float, solve: RoughSolver) -> float:
+        """How far rounding errors, whose norm is `noise`, could move `x`.
 
         An inconsistent singular system also reaches the rounding level, by blowing `x` up along a
         null vector. But then the move that those errors ask for cannot be found, or is as large as
@@ -216,14 +188,13 @@ class ConvergenceTest:
         """
         system, norm, scale = self._system, self._system.norm, math.sqrt(0.5)
         x, b = (cast(rows, double_of(dtype_of(self._x))) for rows in (self._x, self._b))
-        *_, sizes = self._sizes()
 
         def move_for(push: Rows) -> float:
             return solve(push, min(norm(push) / 4, _IN_RANGE * self._b_norm))
 
-        if (level := self._eps * norm(sizes)) > max(_NOISY, math.sqrt(self._eps)) * self._b_norm:
+        if noise > max(_NOISY, math.sqrt(self._eps)) * self._b_norm:
             along_x = beside(x, system.row_sizes) * (x / self._x_norm)
-            if move_for(along_x * (level / (norm(along_x) or 1))) == math.inf:
+            if move_for(along_x * (noise / (norm(along_x) or 1))) == math.inf:
                 return math.inf
         move = move_for(self._eps * sizes * (x / (abs(x) + _TINY)))
         residual = system.residual(scale * b[None], scale * x[None])[0] / scale

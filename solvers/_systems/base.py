@@ -3,24 +3,23 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import cached_property, partial
-from typing import Any, Final, Protocol
+from functools import cached_property, partial, reduce
+from typing import Any, Protocol
 
 import numpy as np
 
 from sparsekit._core.dense import cast
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import CsrArrays, algebra_of
-from sparsekit.kernels.arrays import HostMatrix, Vectors
+from sparsekit.kernels.arrays import HostMatrix, Vectors, dtype_of
 from sparsekit.kernels.interface import Backend, Packed
 
-from .._rows import Rows, beside, double_of, sizes_of, to_host, uniform_beside
+from .._rows import Rows, double_of, namespace, sizes_of, to_host, uniform_beside
 from .._scaling import largest, norm
 from .sample import Sample
 
-# The products from which `|A||x|` is estimated where the entries cannot be had.
-_PROBES: Final = 4
+# Without the entries, `|A||x|` takes so many products, whose weights are shifts of one vector.
+_PROBES, _STRIDE = 4, 997
 
 
 class Action(Protocol):
@@ -62,8 +61,6 @@ class System(ABC):
         """Where set-up runs. It has an `algebra`."""
         self._placed: dict[tuple[Backend, np.dtype], ScaledAction] = {}
         self._hermitian: bool | None = None
-        self._kept: dict[tuple[str, object], Any] = {}
-        """Vectors for the convergence test, by name and device."""
 
     # Other processes may hold the other rows, and all must decide alike. So whatever a solve
     # branches on comes from these five, and never from this process's part of a vector.
@@ -100,23 +97,15 @@ class System(ABC):
         They are NumPy's, or tensors if the `home` is a device.
         """
 
-    def magnitudes_from_below(self, x: Rows) -> Iterator[Rows]:
-        """Ever sharper estimates of `|A||x|` for one vector, where it lies, in double precision.
-
-        Random weights on `x` defeat the cancellation in `A x`, so products alone will do.
-        """
-        n, sizes = len(x), None
-        if (weights := self._kept.get(key := ("weights", x.device))) is None:
-            draws = np.random.default_rng(0).random(n + 1000 * _PROBES, np.float32) - 0.5
-            weights = self._kept[key] = beside(x, draws + np.copysign(0.75, draws))
-        for shift in range(0, 997 * _PROBES, 997):
-            probe = abs(self.image(weights[shift : shift + n] * x))
-            yield (sizes := probe if sizes is None else probe.clip(sizes))
-
     def magnitudes(self, x: Rows) -> Rows:
-        """`|A||x|` for one vector, or the sharpest estimate of it."""
-        *_, sizes = self.magnitudes_from_below(x)
-        return sizes
+        """`|A||x|` for one vector, where it lies, in double precision.
+
+        Random weights on `x` defeat the cancellation in `A x`, so products alone estimate it.
+        """
+        draws = uniform_beside(x, (len(x) + _PROBES * _STRIDE,), 0)
+        weights = cast(draws + 1.5 * (draws > 0) - 0.75, dtype_of(x))
+        probes = (weights[i * _STRIDE :][: len(x)] * x for i in range(_PROBES))
+        return reduce(namespace(x).maximum, (abs(self.image(probe)) for probe in probes))
 
     @cached_property
     def row_sizes(self) -> Rows:
@@ -133,17 +122,14 @@ class System(ABC):
         self.trim()
         return self.maximum(self.maximum(sizes) / sizes[sizes > 0])
 
-    def dominance_beside(self, rows: Rows) -> Rows | None:
-        """By how much each diagonal entry exceeds the rest of its row, if all are known to."""
-        if (key := ("dominance", rows.device)) not in self._kept:
-            margins: Rows = np.zeros(1)
-            if self.has_entries and self.diagonal is not None:
-                margins = 2 * sizes_of(self.diagonal) - (1 + 1e-14) * self.row_sizes
-            is_dominant = self.everywhere((margins > 0).all())
-            self._kept[key] = beside(rows, margins) if is_dominant else None
-            self.trim()
-        dominance: Rows | None = self._kept[key]
-        return dominance
+    @cached_property
+    def dominance(self) -> float:
+        """The least by which a diagonal entry is known to exceed the rest of its row, or zero."""
+        if not self.has_entries or self.diagonal is None:
+            return 0.0
+        margins = 2 * sizes_of(self.diagonal) - (1 + 1e-14) * self.row_sizes
+        self.trim()
+        return 1 / self.maximum(1 / margins) if self.everywhere((margins > 0).all()) else 0.0
 
     @cached_property
     def diagonal(self) -> Rows | None:
@@ -188,7 +174,7 @@ class System(ABC):
     def unplaced(self) -> "System":
         """A copy that keeps alive nothing which this one puts on a device."""
         other = copy.copy(self)
-        other._placed, other._kept = {}, {}
+        other._placed = {}
         return other
 
     def residual(self, b: Rows, x: Rows) -> Rows:

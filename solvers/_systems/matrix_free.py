@@ -1,6 +1,6 @@
 """Linear operators and dense matrices as `System`s. They multiply on the host, for any device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -58,8 +58,8 @@ class DenseSystem(System):
     def product(self, rows: np.ndarray) -> np.ndarray:
         return _dense_product(self._array, rows)
 
-    def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
-        yield np.abs(self._array.astype(double_of(self.dtype), copy=False)) @ np.abs(x)
+    def magnitudes(self, x: Array) -> Array:
+        return np.asarray(abs(self._array.astype(double_of(self.dtype), copy=False)) @ np.abs(x))
 
     def entries(self) -> HostMatrix:
         double = double_of(self.dtype)

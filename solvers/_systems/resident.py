@@ -1,6 +1,5 @@
 """A sparse matrix that is examined, and its solves judged, on the device that holds it."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from math import isfinite
 from typing import Any
@@ -82,8 +81,8 @@ class ResidentSystem(System):
     def image(self, x: Rows) -> Rows:
         return self.product(cast(x, double_of(dtype_of(x)))[None])[0]
 
-    def magnitudes_from_below(self, x: Rows) -> Iterator[Rows]:
-        yield beside(x, self._algebra.magnitudes(self.packed, self._here(x)))
+    def magnitudes(self, x: Rows) -> Rows:
+        return beside(x, self._algebra.magnitudes(self.packed, self._here(x)))
 
     @property
     def _algebra(self) -> ResidentAlgebra:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Final
 
@@ -101,11 +100,9 @@ class SparseSystem(System):
             return super().image(x)
         return self._operator._packed.multiply(cast(x, double_of(dtype_of(x))))
 
-    def magnitudes_from_below(self, x: Rows) -> Iterator[Rows]:
-        if is_on_host(x):
-            yield absolute_product(self.matrix, x)
-        else:  # A few products on the device cost less than one visit to the host.
-            yield from super().magnitudes_from_below(x)
+    def magnitudes(self, x: Rows) -> Rows:
+        # A few products on the device cost less than one visit to the host.
+        return absolute_product(self.matrix, x) if is_on_host(x) else super().magnitudes(x)
 
     def _find_diagonal(self) -> Rows | None:
         if survey.is_large_csr(self.matrix):

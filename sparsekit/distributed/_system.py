@@ -1,7 +1,7 @@
 """A matrix spread over the ranks, as the solvers' outer loop and `"auto"` see it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Final
 
@@ -101,8 +101,8 @@ class DistributedSystem(System):
         rows = rows.astype(np.promote_types(rows.dtype, self.dtype), copy=False)
         return stack([self.multiply(row) for row in rows])
 
-    def magnitudes_from_below(self, x: Array) -> Iterator[Array]:
-        yield self._multiply(absolute_product, np.abs(x).astype(float, copy=False))
+    def magnitudes(self, x: Array) -> Array:
+        return self._multiply(absolute_product, np.abs(x).astype(float, copy=False))
 
     def _find_diagonal(self) -> Array | None:
         return self.block.diagonal
