@@ -135,7 +135,8 @@ def operator(T: Any) -> Operator:
     ----------
     T : torch sparse tensor or cupyx.scipy.sparse matrix
         In any layout. The matrices of a batch must have one pattern. The Operator's values are
-        in the order of ``T.values()``, or for COO of ``T.coalesce().values()``.
+        in the order in which `T` stores them, so for COO in that of the indices it was built from.
+        If it follows `T`, the first of any repeated entries holds their sum.
 
     Returns
     -------

@@ -1,6 +1,7 @@
 """Torch's sparse tensors as Operators, on their own device and with their gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from sparsekit.kernels import get_backend
 from sparsekit.kernels.algebra import StoredMatrix
 from sparsekit.kernels.arrays import dtype_of
 from sparsekit.kernels.optional import TensorBackend
-from sparsekit.kernels.runtime.torch_internals import may_hook_saved_tensors
+from sparsekit.kernels.runtime.torch_internals import coo_entries, may_hook_saved_tensors
 
 from .._core.arrangement import Arrangement
 from .._core.dense import is_tracked
 from .._core.operator import Operator
 from .._core.resident import ResidentStorage, can_admit
-from .._core.storage import Placement, Storage, Values
+from .._core.storage import MappedValues, Placement, Storage, Values
 from .._core.validation import check_structure
 
 _inspections = WeakIdKeyDictionary()
@@ -61,14 +62,36 @@ def to_operator(tensor: Tensor) -> Operator:
     """A snapshot if one can stand for `tensor`, and otherwise an Operator that follows it."""
     format, indices, values = _unpack(tensor)
     is_held = values.dtype.itemsize > 2 or get_backend(tensor.device).is_native(values)
-    if tensor.ndim > 2 or tensor.requires_grad or is_tracked(values) or not is_held:
-        return Operator._of(_SparseValues(tensor))
-    return _packed(format, indices, values.detach(), tensor.shape, "auto")
+    if not (tensor.ndim > 2 or tensor.requires_grad or is_tracked(values) or not is_held):
+        if _is_uncoalesced(tensor):
+            values, indices = coo_entries(tensor)
+        return _packed(format, list(indices), values.detach(), tensor.shape, "auto")
+    source: Values = _SparseValues(tensor)
+    if _is_uncoalesced(tensor):
+        rows, columns = coo_entries(tensor)[1].numpy(force=True)
+        _, firsts = np.unique(rows * tensor.shape[1] + columns, return_index=True)
+        spread = partial(_uncoalesced, torch.as_tensor(firsts, device=tensor.device), len(rows))
+        source = MappedValues(pattern_of(tensor)._values.storage, source, spread)
+    return Operator._of(source)
 
 
 def pattern_of(tensor: Tensor) -> Operator:
-    """An Operator with the tensor's pattern, which is inspected once for each tensor."""
-    return _inspect(tensor, *_unpack_one_pattern(tensor)).pattern
+    """An Operator with the tensor's pattern, in the order in which that is stored."""
+    if not _is_uncoalesced(tensor):
+        return _inspect(tensor, *_unpack_one_pattern(tensor)).pattern
+    _unpack(tensor)
+    values, indices = coo_entries(tensor)
+    blank = values.new_zeros(values.shape, dtype=torch.float32)
+    return _packed("coo", list(indices), blank, tensor.shape, "csr")
+
+
+def _is_uncoalesced(tensor: Tensor) -> bool:
+    return tensor.is_sparse and not tensor.is_coalesced()
+
+
+def _uncoalesced(firsts: Tensor, stored: int, sums: Tensor) -> Tensor:
+    """Torch differentiates and updates only the `sums`, so each goes to the first of its terms."""
+    return sums.new_zeros(stored).index_copy(0, firsts, sums)
 
 
 def _storage_and_values(tensor: Tensor) -> tuple[Storage, Tensor]:

@@ -182,3 +182,36 @@ def test_sddmm_broadcasts_with_a_batch_of_patterns():
     assert sk.sddmm(T, factor, factor).values.tolist() == [[4, 9]] * 3
     with pytest.raises(ValueError, match="do not broadcast"):
         sk.sddmm(T, factor.expand(5, 2, 1), factor)
+
+
+def uncoalesced(device, dtype=torch.float32):
+    """Unsorted edges, of which one repeats."""
+    edges = torch.tensor([[2, 0], [0, 1], [1, 2], [0, 1], [0, 0]], device=device).T
+    weights = torch.tensor([1, 2, 4, 8, 16], device=device, dtype=dtype)
+    return torch.sparse_coo_tensor(edges, weights, (3, 3)), edges
+
+
+@every_torch_device
+@pytest.mark.parametrize("kind", ["constant", "leaf", "16-bit"])
+def test_an_uncoalesced_tensor_keeps_the_order_of_its_edges(device, kind):
+    T, edges = uncoalesced(device, torch.bfloat16 if kind == "16-bit" else torch.float32)
+    op, eye = sk.operator(T.requires_grad_(kind == "leaf")), torch.eye(3, device=device)
+    assert (op @ eye).tolist() == [[16, 10, 0], [0, 0, 4], [1, 0, 0]]
+    weights = torch.tensor([3.0, 5, 7, 11, 13], device=device)
+    for values in weights, weights.cpu().numpy():
+        assert (op.with_values(values) @ eye).tolist() == [[13, 16, 0], [0, 0, 7], [3, 0, 0]]
+    scores = torch.arange(9.0, device=device).view(3, 3)
+    for pattern in T, op:
+        assert_close(sk.sddmm(pattern, scores, eye).values, scores[edges[0], edges[1]])
+
+
+@every_torch_device
+def test_an_operator_follows_an_uncoalesced_leaf_through_training(device):
+    T, x = uncoalesced(device)[0].requires_grad_(), torch.tensor([1.0, 10, 100], device=device)
+    op = sk.operator(T)
+    for _ in range(2):
+        (grad,) = torch.autograd.grad((op @ x).sum(), T)
+        assert grad.to_dense().tolist() == [[1, 10, 0], [0, 0, 100], [1, 0, 0]]
+        with torch.no_grad():
+            T.sub_(grad)
+    assert op.values.tolist() == [-1, -10, -196, 0, 14]
