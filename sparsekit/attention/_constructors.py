@@ -216,6 +216,7 @@ class Constructors(ABC, Generic[Mask]):
         Single tokens at a short stride fall into every block, so nothing is skipped; with
         ``span=block_size`` one block in `stride` is kept. A `span` that shares no factor with the
         block size makes up to ``span² × stride`` distinct partial blocks, which can take gigabytes.
+        A mask that would not fit raises `MemoryError`.
 
         Parameters
         ----------

@@ -19,6 +19,8 @@ from sparsekit.kernels.masks import (
     unique_rows,
 )
 
+from .._core.memory import require_memory
+
 Shape = tuple[int, int]
 
 
@@ -146,6 +148,8 @@ def _by_signature(
 ) -> TiledMask:
     """Tiles with one signature are alike, so `rasterise` is asked only for the first."""
     _, first, kinds = np.unique(signatures, return_index=True, return_inverse=True)
+    needed = 2 * len(first) * size * -(-size // 8)  # `assemble` holds a sorted copy too.
+    require_memory(needed, "the mask", "let block_size and any span share a large factor")
     bits = in_batches(first, lambda at: rasterise(rows[at], columns[at]), size, size * size)
     return _plane(shape, size, rows, columns, kinds, bits)
 

@@ -203,3 +203,9 @@ REFUSALS = [
 def test_bad_arguments_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_mask_that_would_not_fit_is_refused_before_it_is_drawn(monkeypatch):
+    monkeypatch.setattr("sparsekit._core.memory.available_memory", lambda: 20_000_000)
+    with pytest.raises(MemoryError, match="span"):
+        BlockMask.dilated(16_384, 3, span=127)
