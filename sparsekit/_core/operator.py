@@ -219,13 +219,13 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return diagonal_of(storage, self.values)
 
     def __add__(self, x: object) -> Any:
-        """SciPy's lazy sum, which also serves its subtraction, and knows nothing of tensors."""
-        if any(isinstance(term, Operator) and not term._values.is_packed for term in (self, x)):
-            raise TypeError(
-                "an Operator whose values are a tensor is no term of a sum; add the products, or "
-                "for one pattern write A.with_values(A.values + B.values)"
-            )
+        """SciPy's lazy sum, which also serves its subtraction."""
+        _refuse_tensors("a sum", self, x)
         return super().__add__(x)
+
+    def __pow__(self, p: object) -> Any:
+        _refuse_tensors("a power", self)
+        return super().__pow__(p)
 
     def __mul__(self, x: object) -> Any:
         """A multiple or else, as for SciPy's other linear operators, the matrix product."""
@@ -244,6 +244,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         if type(x) is not np.ndarray and isinstance(x, LinearOperator):
             if isinstance(x, Operator):
                 return Operator._of(Values(device_spgemm(self._current(), x._current())))
+            _refuse_tensors("a product with a LinearOperator", self)
             return super().dot(x)
         return self._product("x", x, 1, 0, None)
 
@@ -361,6 +362,15 @@ class Operator(LinearOperator):  # type: ignore[misc]
     def _shared_values(self) -> Any:
         """The caller's tensor of values, if there is one."""
         return None if self._values.is_packed else self.values
+
+
+def _refuse_tensors(use: str, *operands: object) -> None:
+    """SciPy's lazy operators know nothing of tensors."""
+    if any(isinstance(op, Operator) and not op._values.is_packed for op in operands):
+        raise TypeError(
+            f"an Operator whose values are a tensor cannot be part of {use}; apply each operator "
+            "by itself, or compute new values, as in A.with_values(A.values + B.values)"
+        )
 
 
 def _is_scalar(x: object) -> bool:

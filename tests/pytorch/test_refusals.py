@@ -104,10 +104,15 @@ def test_a_constant_product_works_inside_a_transform(device):
     assert torch.func.grad(lambda w: w @ (op @ x))(x).tolist() == [2, 2]
 
 
-def test_a_sum_with_a_tensor_of_values_is_refused_with_the_remedy():
+def test_scipys_lazy_algebra_on_a_tensor_of_values_is_refused_with_the_remedy():
     fixed = sk.from_dense([[2.0, 0.0], [1.0, 3.0]]).to("cpu")
     learnt = fixed.with_values(torch.ones(3, requires_grad=True))
-    for add in lambda: fixed + learnt, lambda: learnt - fixed:
+    for combine in (
+        lambda: fixed + learnt,
+        lambda: learnt - fixed,
+        lambda: learnt**2,
+        lambda: learnt @ (fixed + fixed),
+    ):
         with pytest.raises(TypeError, match="with_values"):
-            add()
+            combine()
     assert ((fixed + fixed) @ [1.0, 1.0]).tolist() == [4, 8]
