@@ -112,7 +112,7 @@ def test_refusals():
         (neuron, neuron, NotImplementedError, "on 'neuron-emu:0' cannot"),
         (op, sharded, NotImplementedError, "sharded"),
         (op, A.astype(int).to("cpu"), TypeError, "int64"),
-        (op, op.with_values(torch.ones(256, requires_grad=True)), Exception, "gradients"),
+        (op, op.with_values(torch.ones(256, requires_grad=True)), ValueError, "gradients"),
     ]:
         with pytest.raises(error, match=message):
             left @ right

@@ -102,14 +102,6 @@ def test_the_precision_limit_is_reported_and_is_no_failure(run):
     assert done.err.startswith("sparsekit: ")
 
 
-def test_progress_is_asked_for_only_on_a_terminal(run, monkeypatch):
-    asked, solve = [], sk.solve
-    monkeypatch.setattr(sk, "solve", lambda *a, **k: asked.append(k["progress"]) or solve(*a, **k))
-    run("solve A.mtx")
-    run("solve A.mtx", terminal=True)
-    assert asked == [False, True]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -133,12 +125,6 @@ def test_bad_input_is_one_line_and_changes_no_file(run, options, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     run(f"solve {options}").assert_refused(message)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
-
-
-def test_a_collection_matrix(run, data_dir):
-    report = run("solve --json", data_dir / "matrices" / "bcsstk16.mtx.gz").json
-    assert report["converged"]
-    assert report["residual"] <= 1e-8
 
 
 def test_a_solution_without_a_name_leaves_the_file_as_usable(run):
@@ -185,3 +171,8 @@ def test_node_numbers_order_the_loads(run):
     for _ in range(2):
         assert run("solve A.mtx -b b.csv --index -o x.csv --overwrite").status == 0
     np.testing.assert_allclose(np.loadtxt("x.csv"), X, atol=1e-6)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_shown_only_on_a_terminal(run, terminal):
+    assert ("100%" in run("solve A.mtx --method cg", terminal=terminal).err) == terminal

@@ -32,4 +32,6 @@ def agreed(results, S, b):
         np.testing.assert_equal(result.residual, first.residual)
     # Even at the rounding level, since the rows are summed in SciPy's order.
     np.testing.assert_allclose(first.residual, relative_residual(S, x, b), rtol=1e-6)
+    tolerance = 1e-5 if np.finfo(x.dtype).bits == 32 else 1e-8
+    assert np.all(np.where(first.converged, first.residual, 0) <= tolerance)
     return first, x

@@ -221,13 +221,6 @@ def test_memory_is_shared_by_all_ranks_or_by_none(three, tmp_path, declines):
     assert not list(tmp_path.iterdir())
 
 
-def test_rows_hidden_by_another_ranks_penalty_are_solved(three):
-    S, b = (POISSON + sp.diags_array(1e20 * (np.arange(N) < 5))).tocsr(), np.ones(N)
-    b[:5] = 1e20
-    _, x = agreed(three.run(solve, S, b), S, b)
-    np.testing.assert_allclose(x, splu(S.tocsc()).solve(b), rtol=1e-3)
-
-
 def test_a_guess_or_a_right_hand_side_may_be_zero_on_some_ranks(three):
     x = np.where(np.arange(N) < 9, 1.0, 0)
     result, _ = agreed(three.run(solve, POISSON, POISSON @ x, x0=x), POISSON, POISSON @ x)

@@ -70,6 +70,7 @@ def main(folder, trials):
     counts = {}
     for name in originals(folder, matrix):
         content, counts[name] = (folder / name).read_bytes(), Counter()
+        assert outcome(folder / name, matrix.toarray()) == "same", name
         for trial in range(trials):
             print(name, trial, file=sys.stderr)
             (folder / name).write_bytes(mutate(content, rng))

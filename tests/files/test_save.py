@@ -276,6 +276,7 @@ def test_metadata_too_long_for_an_old_root_has_a_remedy(path):
     with pytest.raises(ValueError, match="save under a new name"):
         sk.save(path, sp.eye_array(2), metadata=metadata)
     sk.save(path, sp.eye_array(2), "K", metadata=metadata)
+    assert sk.list_matrices(path)["K"].metadata == metadata
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 1), (3, 2)])

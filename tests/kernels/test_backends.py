@@ -121,7 +121,7 @@ def steps(request, device, dtype, rng):
     return Steps(device, dtype, *request.param, rng)
 
 
-def test_dot_and_weigh(steps):
+def test_dot_and_scale_rows(steps):
     (x, x_host), (y, y_host), (out, _) = (steps.vectors() for _ in range(3))
     diagonal, d_host = steps.vectors(k=1)
     steps.check_sum(steps.backend.dot(x, y), x_host.conj() * y_host)
@@ -132,7 +132,7 @@ def test_dot_and_weigh(steps):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_combine_in_place(steps, count):
+def test_axpby_in_place(steps, count):
     vectors = [steps.vectors() for _ in range(count)]
     factors = [(2, 2), steps.scalars(), steps.scalars(real=True)][-count:]
     terms = [(factor[0], vector[0]) for factor, vector in zip(factors, vectors, strict=True)]

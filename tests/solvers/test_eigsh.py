@@ -160,8 +160,7 @@ def test_a_penalty_does_not_push_the_values_of_its_part_out_of_sight(rng):
     free = np.delete(np.delete(part, 5, 0), 5, 1)
     A = sp.block_diag([part, sp.diags_array([20.0, 21, 22])])
     assert_allclose(sk.eigsh(A, 2, sigma=0).values, np.linalg.eigvalsh(free)[:2])
-    largest = sk.eigsh(A, 5, check=False)
-    assert not largest or np.isclose(largest.values[0], np.linalg.eigvalsh(free)[-1])
+    assert_allclose(sk.eigsh(A, 5).values, [np.linalg.eigvalsh(free)[-1], 20, 21, 22, 1e30])
 
 
 def test_sigma_may_be_an_eigenvalue():

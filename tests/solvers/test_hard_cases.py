@@ -34,7 +34,8 @@ def test_enclosed_stokes_flow_whose_factors_have_tiny_pivots(rng):
 
 def test_a_small_shift_in_single_precision_is_not_singular_in_double(rng):
     A = (neumann(60, 60) + 1e-6 * sp.eye_array(3600)).astype(np.float32)
-    assert sk.solve(A, rng.random(3600), method="gmres").converged
+    b = rng.random(3600)
+    assert relative_residual(A, sk.solve(A, b, method="gmres").x, b) <= 1e-8
 
 
 @pytest.mark.parametrize("method", ["cg", "minres", "bicgstab", "gmres"])
@@ -158,7 +159,8 @@ def test_superlu_never_meets_a_pattern_that_is_singular(options, fault, monkeypa
     else:
         A[:3] = 0
         A[:3, :2] = [[1, 2], [3, 4], [5, 6]]
-    assert sk.solve(sp.csr_array(A), A @ np.ones(36), **options).converged
+    b = A @ np.ones(36)
+    assert relative_residual(A, sk.solve(sp.csr_array(A), b, **options).x, b) <= 1e-8
     assert set(ranks) == {36}
 
 

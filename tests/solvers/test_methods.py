@@ -184,7 +184,7 @@ def test_bicgstab_restarts_after_a_breakdown():
     # The residual after one step is exactly orthogonal to the first.
     A, b = sk.from_dense([[1.0, 0, 0], [1, 2, 0], [1, 1, 4]]), np.array([1.0, 0, 0])
     assert sl.bicgstab(A, b)[1] < 0
-    assert sk.solve(A, b, method="bicgstab", preconditioner=None).converged
+    assert_allclose(sk.solve(A, b, method="bicgstab", preconditioner=None).x, [1, -1 / 2, -1 / 8])
 
 
 @pytest.mark.parametrize(

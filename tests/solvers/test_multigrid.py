@@ -23,7 +23,8 @@ BUILDERS = [device for device in DEVICES if "neuron" not in str(device)]
 def steps(A, b=None, **options):
     b = np.random.default_rng(0).standard_normal(A.shape[0]) if b is None else b
     result = sk.solve(A, b, preconditioner=Multigrid(A, **options))
-    assert relative_residual(A, result.x, b) <= 1e-8 or result.status == "precision_limit"
+    rounding = 4 * np.finfo(float).eps * np.linalg.norm(abs(A) @ abs(result.x)) / np.linalg.norm(b)
+    assert relative_residual(A, result.x, b) <= max(1e-8, rounding) < 1e-4
     return result.iterations
 
 

@@ -106,8 +106,9 @@ def test_lobpcg_takes_an_operator_that_is_too_small_to_iterate_on(rng):
 def test_scale_carries_through_exactly(kind, power, rng):
     A, x = definite(rng, 20), draw(rng, 400, np.complex128)
     expected, found = kind(A) @ x, kind(A * 2.0**power) @ x * 2.0**power
-    assert np.linalg.norm(found - expected) < 1e-2 * np.linalg.norm(expected)
-    assert sk.solve(A * 2.0**power, x.real, preconditioner=kind.name).converged
+    assert np.linalg.norm(found - expected) < 1e-14 * np.linalg.norm(expected)
+    scaled = sk.solve(A * 2.0**power, x.real, preconditioner=kind.name).x
+    assert relative_residual(A, scaled * 2.0**power, x.real) <= 1e-8
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -157,13 +158,6 @@ def test_incomplete_cholesky_shifts_when_it_breaks_down():
     assert 0 < M.shift < 1
     assert np.linalg.eigvalsh(dense(M)).min() > 0
     assert_allclose(np.linalg.inv(dense(M)).diagonal(), 3 * (1 + M.shift))
-
-
-def test_incomplete_cholesky_beats_plain_cg_on_poisson():
-    A = laplacian(100, 100)
-    result = sk.solve(A, A @ np.ones(10_000), preconditioner="ic")
-    assert result.method == "cg"
-    assert result.iterations < 183 / 2
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

@@ -54,8 +54,10 @@ def test_steps_barely_grow_with_the_mesh(viscosity, rng):
 
 def test_auto_takes_it_where_the_factors_do_not_fit(rng):
     A = staggered(150, 0)
-    result = sk.solve(A, draw(rng, A.shape[0]), max_memory=1)
+    exact = draw(rng, A.shape[0]) * np.where(A.diagonal(), 1, 1e9)
+    result = sk.solve(A, A @ exact, max_memory=1)
     assert result.preconditioner == "saddle_point"
+    assert np.linalg.norm(result.x - exact) <= 1e-6 * np.linalg.norm(exact)
 
 
 def test_the_adjoint_for_an_unsymmetric_matrix(rng):

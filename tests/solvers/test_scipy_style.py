@@ -17,13 +17,15 @@ def test_info_is_not_zero_when_the_true_residual_misses(method):
     A, b = laplacian(500, dtype=np.float32), np.cos(np.arange(500) / 300).astype(np.float32)
     x, info = getattr(sk.solvers, method)(A, b, rtol=1e-5, maxiter=1500)
     assert info > 0
+    assert 1e-5 < relative_residual(A, x, b) < 1
     assert x.dtype == np.float32
 
 
 def test_minres_does_not_pass_a_large_x_with_a_large_residual():
     A, b = sp.diags_array(np.logspace(-8, 0, 30)), np.ones(30)
-    x, info = sk.solvers.minres(A, b, rtol=1e-6)
-    assert (info == 0) == (relative_residual(A, x, b) <= 1e-6)
+    for maxiter, passes in (150, False), (3000, True):
+        x, info = sk.solvers.minres(A, b, rtol=1e-6, maxiter=maxiter)
+        assert (info == 0) == (relative_residual(A, x, b) <= 1e-6) == passes
 
 
 @every_method

@@ -96,7 +96,8 @@ def test_no_units_make_a_wrong_answer_converged(kind, tmp_path):
         if result.status in ("converged", "precision_limit"):
             solved += 1
             assert error(result.x, exact) < 1e4 * options.get("rtol", 1e-8), (trial, options)
-    assert solved >= 3
+    # A function shows no entries, so nothing can undo its units.
+    assert solved >= (3 if kind == "function" else 14)
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

@@ -34,7 +34,9 @@ def test_single_precision_ends_at_its_limit_and_says_so(method, wrap):
 @pytest.mark.parametrize("method", ["gmres", "bicgstab"])
 def test_the_general_methods_end_at_the_precision_limit_too(method):
     A, b = laplacian(60, 60, dtype=np.float32), np.ones(3600, np.float32)
-    assert sk.solve(A, b, method=method, preconditioner=None).status == "precision_limit"
+    result = sk.solve(A, b, method=method, preconditioner=None)
+    assert result.status == "precision_limit"
+    assert_allclose(result.x, sl.spsolve(double(A), double(b)), rtol=1e-3)
 
 
 def test_a_drifted_residual_is_replaced():
@@ -137,7 +139,8 @@ def test_the_verdict_is_on_the_callers_matrix_as_it_stands():
     assert solver.solve(b).converged
     A.data *= -1
     result = solver.solve(b)
-    assert result.converged == (relative_residual(A, result.x, b) <= 1e-8)
+    assert not result.converged
+    assert_allclose(result.residual, relative_residual(A, result.x, b))
 
 
 def test_an_operator_is_judged_by_its_stored_values(rng):
@@ -175,7 +178,9 @@ def test_no_nearly_consistent_singular_system_passes_for_the_precision_limit(met
 
 def test_a_consistent_singular_system_can_end_at_the_precision_limit():
     A, b = neumann(400).astype(np.float32), np.linspace(-1, 1, 400, dtype=np.float32)
-    assert sk.solve(A, b, method="cg").status == "precision_limit"
+    result = sk.solve(A, b, method="cg")
+    assert result.status == "precision_limit"
+    assert_allclose(np.diff(result.x), -double(b).cumsum()[:-1], atol=1e-2)
 
 
 SINGULAR = np.arange(1.0, 10).reshape(3, 3)
@@ -212,6 +217,14 @@ def test_no_small_inconsistent_system_of_integers_passes(rtol, rng):
         if np.linalg.norm(b - A @ np.linalg.lstsq(A, b)[0]) > 0.05 * np.linalg.norm(b):
             result = sk.solve(sp.csr_array(A.astype(float)), b, rtol=rtol, check=False)
             assert result.status not in ("converged", "precision_limit"), (A, b)
+
+
+def test_every_small_consistent_system_of_integers_is_solved(rng):
+    for n in [2, 3, 4, 5] * 15:
+        A = rng.integers(-3, 4, (n, n - 1)) @ rng.integers(-3, 4, (n - 1, n)) * 1.0
+        b = A @ rng.integers(-3, 4, n)
+        x = sk.solve(sp.csr_array(A), b).x
+        assert np.linalg.norm(b - A @ x) <= 1e-8 * np.linalg.norm(b), (A, b)
 
 
 def test_a_term_that_a_huge_one_absorbs_still_counts():
@@ -279,9 +292,11 @@ def test_a_guess_far_along_a_null_vector_is_not_the_precision_limit(method, offs
         assert relative_residual(A, result.x, b) <= 1e-8
 
 
-def test_nor_is_what_a_preconditioner_adds_along_one(rng):
+@pytest.mark.parametrize(("offset", "status"), [(1, "converged"), (1e12, "stagnated")])
+def test_nor_is_what_a_preconditioner_adds_along_one(offset, status, rng):
     A, null = enclosed_flow(12)
     b = A @ draw(rng, len(null))
-    M = np.linalg.pinv(A.toarray()) + 1e12 * np.outer(null, b / np.linalg.norm(b))
+    M = np.linalg.pinv(A.toarray()) + offset * np.outer(null, b / np.linalg.norm(b))
     result = sk.solve(A, b, preconditioner=M, check=False)
-    assert result.status == "stagnated" or relative_residual(A, result.x, b) <= 1e-8
+    assert result.status == status
+    assert (relative_residual(A, result.x, b) <= 1e-8) == result.converged

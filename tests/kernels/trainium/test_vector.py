@@ -22,7 +22,7 @@ def shape(request):
     return request.param
 
 
-def test_combine_and_dot(backend, rng, shape):
+def test_axpby_and_dot(backend, rng, shape):
     x, y, z = integers(rng, 3, *shape)
     a = integers(rng, shape[0])
     X, Y, Z = map(backend.adopt, (x, y, z))
