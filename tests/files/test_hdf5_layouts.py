@@ -58,6 +58,7 @@ def test_old_and_new_anndata(h5, rng, format):
     for loaded in (sk.load(h5, "/layers/new"), sk.load(h5["layers"]), sk.load(old)):
         assert_same(loaded, matrix)
         assert isinstance(loaded, getattr(sk, f"{format.upper()}Matrix"))
+    assert_same(sk.open(old)[:], matrix)
     assert h5.id.valid
 
 
@@ -91,6 +92,7 @@ def test_bioms_two_copies_are_one_table(h5, rng):
     put_arrays(h5.create_group("sample/matrix"), matrix.tocsc())
     assert_same(sk.load(h5), matrix)
     assert_same(sk.load(h5, "sample/matrix"), matrix)
+    assert_same(sk.open(h5, "sample/matrix")[:], matrix)
 
 
 def test_matlab_73(path, rng):
@@ -102,10 +104,17 @@ def test_matlab_73(path, rng):
         spare = (0, 3)  # room that spalloc reserved
         file["A/data"] = np.pad(matrix.data, spare).view([("real", "f8"), ("imag", "f8")])
         file["A/ir"] = np.pad(matrix.indices, spare).astype(np.uint64)
+        file.copy("A", "mask")
+        del file["mask/data"]
+        file["mask/data"] = np.ones(matrix.nnz + 3, np.uint8)
+        file["mask"].attrs["MATLAB_class"] = b"logical"
         file["b"] = b.T
         file["b"].attrs["MATLAB_class"] = b"double"
-    assert_same(sk.load(path, "A"), matrix)
-    assert_same(sk.load(path, "zeros"), np.zeros((20, 20)))
+    assert set(sk.list_matrices(path)) == {"A", "mask", "zeros"}
+    for name, expected in {"A": matrix, "mask": matrix != 0, "zeros": np.zeros((20, 20))}.items():
+        assert_same(sk.load(path, name), expected)
+        with sk.open(path, name) as streamed:
+            assert_same(streamed[:], expected)
     assert_same(sk.load(path, "b"), b)
 
 

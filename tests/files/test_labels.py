@@ -294,6 +294,20 @@ def test_cells_in_columns_become_anndatas_rows(capsys, write):
     assert_same_cells("out.h5ad", expected)
 
 
+def test_the_categories_of_anndata_0_7_are_found_by_their_address(capsys):
+    with h5py.File("old.h5ad", "w") as file:
+        file["X"] = COUNTS
+        for key, names, columns in ("obs", CELLS, ["donor"]), ("var", GENES, []):
+            file[f"{key}/_index"] = names
+            file[key].attrs.update({"encoding-type": "dataframe", "encoding-version": "0.1.0"})
+            file[key].attrs.update({"_index": "_index", "column-order": columns})
+        file["obs/__categories/donor"], file["obs/donor"] = ["a", "b"], np.int8([1, 0, 1])
+        file["obs/donor"].attrs["categories"] = file["obs/__categories/donor"].ref
+    convert(capsys, "old.h5ad out.h5ad")
+    obs = pd.DataFrame({"donor": pd.Categorical(["b", "a", "b"])}, CELLS)
+    assert_same_cells("out.h5ad", anndata.AnnData(COUNTS, obs, pd.DataFrame(index=GENES)))
+
+
 def test_a_cell_ranger_folder(capsys, tmp_path):
     scipy.io.mmwrite("s1_matrix.mtx", sp.coo_array(COUNTS.T))
     (barcodes := tmp_path / "s1_barcodes.tsv").write_bytes(

@@ -147,6 +147,10 @@ def test_line_numbers_carry_across_blocks(path, monkeypatch, newline):
         ("coordinate real general % Müller's matrix", "1 1 1\n1 1 4\n", [[4]]),
         ("coordinate pattern general", "1 2 2\n1 2\n% again\n1 2\n", [[0, 2]]),
         ("coordinate real general", "2 1 1\n2.0e+00 1.0 4\n", [[0], [4]]),
+        ("coordinate real hermitian", "2 2 1\n2 1 5\n", [[0, 5], [5, 0]]),
+        ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1\n", [[1, 1], [1, 0]]),
+        ("array real symmetric", "2 2\n1\n2\n3\n", [[1, 2], [2, 3]]),
+        ("array real general", "3 0\n", [[], [], []]),
         ("array real general", "2 3\n1 2\n3 4\n5 6\n", [[1, 3, 5], [2, 4, 6]]),
         ("array real skew-symmetric", "3 3\n1\n2\n3\n", [[0, -1, -2], [1, 0, -3], [2, 3, 0]]),
         ("array complex hermitian", "2 2\n1 0\n2 3\n4 0\n", [[1, 2 - 3j], [2 + 3j, 4]]),
@@ -154,6 +158,22 @@ def test_line_numbers_carry_across_blocks(path, monkeypatch, newline):
 )
 def test_fields_and_symmetries(load, kind, body, expected):
     assert load(kind, body).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("%%MatrixMarket MATRIX Coordinate REAL General\n1 2 1\n1 2 5", [[0, 5]]),
+        ("  %%MatrixMarket matrix coordinate real general\n  1 2 1\n  1 2 5", [[0, 5]]),
+        ("%MatrixMarket matrix coordinate real general\n1 2 1\n1 2 5", [[0, 5]]),
+        ("%%MatrixMarket matrix array real general\n%%GraphBLAS type double\n1 2\n0\n5", [[0, 5]]),
+        ("%%MatrixMarket vector array real general\n2\n0\n5", [0, 5]),
+        ("%%MatrixMarket vector coordinate real general\n2 2\n2 1\n2 4", [[0], [5]]),
+    ],
+)
+def test_other_banners_and_vectors(path, parser, text, expected):
+    path.write_text(text)
+    assert dense(sk.load(path)).tolist() == expected
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])

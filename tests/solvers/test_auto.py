@@ -147,6 +147,23 @@ def test_a_move_from_a_device_to_the_host_is_reported(rng):
     assert "on cpu" in result.message
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("kind", ["skew-symmetric", "hermitian", "acoustic", "flowsheet"])
+def test_the_kinds_of_a_collection_need_no_preconditioner_named(kind, is_named, rng):
+    L, eye = laplacian(14, 14), sp.eye_array(196)
+    skew = sp.diags_array([-1.0, 1.0], offsets=[-1, 1], shape=L.shape)
+    A, method = {
+        "skew-symmetric": (skew, "gmres"),
+        "hermitian": (L + eye + 0.4j * skew, "cg"),
+        "acoustic": (L - (2 + 0.05j) * eye, "gmres"),
+        # Equations in no order and in their own units, so with almost no diagonal.
+        "flowsheet": (((L + skew) * 10 ** rng.uniform(-4, 4, (196, 1))).tocsr()[::-1], "gmres"),
+    }[kind]
+    x = draw(rng, 196, A.dtype)
+    result = solved(A, A @ x, method=method if is_named else "auto")
+    assert np.linalg.norm(result.x - x) <= 1e-6 * np.linalg.norm(x)
+
+
 def test_collection_matrices_need_no_options(data_dir, rng):
     with (data_dir / "matrices" / "INDEX.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))

@@ -151,6 +151,23 @@ def test_good_conductors_are_solved_although_a_run_may_raise_the_residual(method
     assert error(sk.solve(A, b, method=method).x, sl.spsolve(A, b)) < 1e-4
 
 
+def test_incomplete_factors_do_not_hide_the_level_of_a_good_conductor(rng):
+    A, exact = conductors(1e7)[0], rng.standard_normal(400)
+    by_residual = sl.cg(A, A @ exact, rtol=1e-8, M=sk.solvers.IncompleteCholesky(A))[0]
+    assert error(by_residual, exact) > 1e-2
+    assert error(sk.solve(A, A @ exact, preconditioner="ic").x, exact) < 1e-6
+
+
+@pytest.mark.parametrize("preconditioner", [None, "jacobi"])
+@pytest.mark.parametrize(("contrast", "status"), [(1e5, "converged"), (1e9, "precision_limit")])
+def test_rows_that_cancel_can_put_the_tolerance_out_of_reach(preconditioner, contrast, status):
+    A, ones = conductors(contrast)[0], np.ones(400)
+    result = sk.solve(A, A @ ones, method="cg", preconditioner=preconditioner)
+    assert result.status == status
+    assert (relative_residual(A, result.x, A @ ones) <= 1e-8) == result.converged
+    assert error(result.x, ones) < 1e-4
+
+
 def test_iterates_that_still_move_are_not_taken_for_the_answer():
     """The rows of a beam are all alike, so nothing else betrays its condition number."""
     A, exact = laplacian(150) @ laplacian(150), np.random.default_rng(0).standard_normal(150)

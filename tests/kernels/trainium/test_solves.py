@@ -27,6 +27,14 @@ def test_poisson_reaches_a_true_1e_10(backend, monkeypatch, rng, method):
     assert_solves(laplacian(9, 7), rng.standard_normal(63), method=method)
 
 
+@pytest.mark.parametrize("method", ["cg", "gmres"])
+def test_a_network_with_uneven_rows_reaches_a_true_1e_10(rng, method):
+    W = sp.random_array((150, 150), density=0.03, rng=rng)
+    W, units = W + W.T if method == "cg" else W, 10 ** rng.uniform(-1, 1, 150)
+    A = (sp.diags_array(W.sum(1) + 0.5) - W) * units * units[:, None]
+    assert_solves(A, A @ np.ones(150), method=method)
+
+
 @pytest.mark.parametrize(("name", "method"), [("bcsstk16", "cg"), ("add32", "gmres")])
 def test_collection_matrices_reach_a_true_1e_10(data_dir, name, method):
     A = sp.csr_array(scipy.io.mmread(data_dir / "matrices" / f"{name}.mtx.gz", spmatrix=False))
