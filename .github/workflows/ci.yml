@@ -28,6 +28,32 @@ jobs:
           cache: pip
       - run: .ci/run
 
+  install:
+    name: install on Python ${{ matrix.python }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.14"]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: From the wheel
+        run: |
+          python -m pip install build
+          .ci/wheel "$(command -v python)"
+      - name: From a git URL
+        working-directory: ${{ runner.temp }}
+        run: |
+          python -m venv environment
+          environment/bin/python -m pip install "git+file://$GITHUB_WORKSPACE"
+          environment/bin/python -I "$GITHUB_WORKSPACE/.ci/installed.py"
+
   versions:
     name: ${{ matrix.name }} versions
     runs-on: ubuntu-latest
