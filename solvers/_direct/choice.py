@@ -8,7 +8,7 @@ from sparsekit.kernels.arrays import HostMatrix
 from . import cost
 from .interface import Analysis, Cost, Factors
 from .memory import check_budget
-from .superlu import complete_factors
+from .superlu import complete_factors, has_dense_row
 from .supernodal.solver import SupernodalAnalysis
 
 # SuperLU takes a few hundredths of a second at most.
@@ -40,8 +40,8 @@ def analyse_if_small(matrix: HostMatrix) -> Analysis | None:
     if matrix.shape[0] > _SMALL_ROWS:
         return None
     size = min(cost.envelope(matrix), cost.worst_case(matrix), key=lambda size: size.flops)
-    if size.flops > _BANDING_FLOPS and matrix.nnz <= _BANDING_ENTRIES:
-        size = min(size, cost.banded(matrix), key=lambda size: size.flops)
+    if size.flops > _BANDING_FLOPS and matrix.nnz <= _BANDING_ENTRIES and not has_dense_row(matrix):
+        size = min(size, cost.envelope(matrix, reordered=True), key=lambda size: size.flops)
     return _Small(cost.superlu_cost(matrix, size)) if size.flops <= _SMALL_FLOPS else None
 
 

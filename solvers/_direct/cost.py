@@ -33,19 +33,18 @@ class Size(NamedTuple):
     """
 
 
-def envelope(matrix: HostMatrix) -> Size:
-    """The size in the given order, if all between a row's ends fills in."""
+def envelope(matrix: HostMatrix, reordered: bool = False) -> Size:
+    """The size if all between a row's ends fills in, as given or in reverse Cuthill-McKee order."""
     rows = np.flatnonzero(np.diff(matrix.indptr))
-    first = matrix.indices[matrix.indptr[rows]]
-    last = matrix.indices[matrix.indptr[rows + 1] - 1]
+    starts, columns = matrix.indptr[rows], matrix.indices
+    if reordered:
+        positions = np.argsort(reverse_cuthill_mckee(matrix))
+        rows, columns = positions[rows], positions.take(columns)
+        first, last = np.minimum.reduceat(columns, starts), np.maximum.reduceat(columns, starts)
+    else:
+        first, last = columns[starts], columns[matrix.indptr[rows + 1] - 1]
     lengths = np.maximum(rows - first, last - rows) + 1.0
     return Size(float(lengths.sum()), float((lengths**2).sum()))
-
-
-def banded(matrix: HostMatrix) -> Size:
-    """The `envelope` in reverse Cuthill-McKee order."""
-    order = reverse_cuthill_mckee(matrix)
-    return envelope(matrix[order][:, order].sorted_indices())
 
 
 def worst_case(matrix: HostMatrix, symmetric: bool = False) -> Size:

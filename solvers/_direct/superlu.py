@@ -24,8 +24,10 @@ _BLOWN_UP: Final = 1e4
 # The root of ε: with less, rounding errors would be magnified into the null space.
 _DAMPING: Final = 1e-8
 _MOST_SCALING_ROUNDS: Final = 12
-# Minimum degree takes quadratic time on a row much longer than this.
 _LONGEST_ROW: Final = 1000
+# The dense columns that it works on at a time. Its own 20 take a small matrix up to half as long
+# again, gain a tenth on a large solid, and for 10⁷ rows would take over 3 GB.
+_PANEL: Final = 4
 
 
 @dataclass
@@ -55,7 +57,9 @@ def complete_factors(matrix: HostMatrix, singular: bool = False) -> Factors:
     Rounding can leave tiny pivots in place of zero ones. `singular` shifts in any case.
     """
     scaled, R, C = _equilibrate(matrix)
-    factor = _symmetric_lu if _suits_symmetric_mode(matrix, scaled) else _lu
+    # Where the pivots are likely to stay on the diagonal, an order of `A + Aᵀ` fills in less.
+    is_dominant = np.abs(scaled.diagonal()).min() >= 0.25
+    factor = _symmetric_lu if is_dominant and not (has_dense_row(matrix) or has_dense_row(scaled)) else _lu
     lu, shifted = _factor_or_shift(scaled, factor, _singular_lu, _SHIFTS[singular:])
     return _ScaledFactors(lu, shifted, R, C, slice(None), matrix.dtype.kind != "c")
 
@@ -71,7 +75,7 @@ def incomplete_factors(matrix: HostMatrix, drop_tol: float, fill_factor: float) 
     """Threshold ILU, after matching large entries onto a diagonal that has small ones."""
     scaled, R, C = _equilibrate(matrix)
     order = None if np.abs(scaled.diagonal()).min() >= 0.1 else match_large_entries(scaled)
-    options = {"diag_pivot_thresh": 0.01, "panel_size": _panel_size(scaled)}
+    options = {"diag_pivot_thresh": 0.01, "panel_size": _PANEL}
     factor = partial(spilu, drop_tol=drop_tol, fill_factor=fill_factor, **options)
     columns, rows = (scaled, slice(None)) if order is None else (scaled[order], order)
     lu, _ = _factor_or_shift(columns, factor, lambda A, shift: factor(A + shift), _SHIFTS)
@@ -101,22 +105,18 @@ def _factor_or_shift(
     raise ValueError("A is singular, and has no factors even after a shift of its diagonal")
 
 
-def _suits_symmetric_mode(rows: HostMatrix, scaled: HostMatrix) -> bool:
-    """Whether the pattern is symmetric, and the pivots are likely to stay on the diagonal."""
-    return bool(
-        np.array_equal(rows.indices, scaled.indices)
-        and np.diff(rows.indptr).max() <= _LONGEST_ROW
-        and np.abs(scaled.diagonal()).min() >= 0.25
-    )
+def has_dense_row(matrix: HostMatrix) -> bool:
+    """Whether a CSR row or CSC column is too long for a band, and for SciPy's quadratic orders."""
+    return bool(np.diff(matrix.indptr).max() > _LONGEST_ROW)
 
 
 def _lu(columns: HostMatrix) -> Any:
-    return splu(columns, diag_pivot_thresh=0.1, panel_size=_panel_size(columns))
+    return splu(columns, diag_pivot_thresh=0.1, panel_size=_PANEL)
 
 
 def _symmetric_lu(columns: HostMatrix) -> Any:
-    options = {"panel_size": _panel_size(columns), "options": {"SymmetricMode": True}}
-    return splu(columns, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01, **options)
+    mode = {"SymmetricMode": True}
+    return splu(columns, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01, panel_size=_PANEL, options=mode)
 
 
 def _steady_lu(columns: HostMatrix, shift: HostMatrix | None = None) -> Any:
@@ -152,12 +152,6 @@ class _DampedLeastSquares:
             return np.asarray(self._lu.solve(np.concatenate([b, np.zeros_like(b)]))[len(b) :])
         both = self._lu.solve(np.concatenate([np.zeros_like(b), b.conj()]))
         return np.asarray(both[: len(b)].conj())
-
-
-def _panel_size(columns: HostMatrix) -> int | None:
-    """SuperLU works on 20 dense columns at a time, which for 10⁷ rows would take over 3 GB."""
-    n: int = columns.shape[0]
-    return None if n <= 10**6 else max(1, 20 * 10**6 // n)
 
 
 def _equilibrate(matrix: HostMatrix) -> tuple[Any, np.ndarray, np.ndarray]:
