@@ -46,7 +46,8 @@ def jacobi(profile: Profile, speeds: Speeds, one_sign: bool) -> Cost:
 
     Information moves one row's reach in a step, and must cross the mesh a few times, unless the
     diagonal dominates. Systems of equations, waves and saddle points take far longer, but signs and
-    units can feign those. In any order, a mesh is at least as far across as a cube.
+    units can feign those, if there is a diagonal to scale by. In any order, a mesh is at least as
+    far across as a cube.
     """
     steps, across = 4 * profile.n / (1 + profile.bandwidth), math.cbrt(profile.n)
     at_best = Cost(OVERHEAD_SECONDS, _step(profile, speeds), max(steps, 4 * across))
@@ -57,6 +58,8 @@ def jacobi(profile: Profile, speeds: Speeds, one_sign: bool) -> Cost:
     if one_sign and profile.row_sum > 0:
         steps = min(steps, 13 / math.sqrt(profile.row_sum))
     guess = at_best._replace(steps=max(steps, _FEWEST_STEPS), high=_JACOBI_HIGH)
+    if profile.hollow > 0.5:
+        return guess
     return guess._replace(low=min(1, _JACOBI_LOW * at_best.seconds(1) / guess.seconds(1)))
 
 

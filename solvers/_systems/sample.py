@@ -72,6 +72,8 @@ class Profile(NamedTuple):
     """The median, over the diagonal entry. It stands for the least eigenvalue of `D⁻¹ A`."""
     wrong_sign: float
     """The mean share of a row's other entries that has the diagonal's sign, as in no M-matrix."""
+    hollow: float
+    """The share of the rows whose diagonal entry is zero."""
     share: float = 1.0
     """The part of the entries that the busiest process holds, which sets the pace."""
 
@@ -101,4 +103,5 @@ class Profile(NamedTuple):
             float(np.median(farthest)),
             float(np.median((diagonal != 0) + wrong - right)),
             float(wrong_shares.mean()) if wrong_shares.size else 0.0,
+            float((diagonal == 0).mean()),
         )

@@ -78,6 +78,11 @@ def test_shuffled_equations_do_not_hide_that_factors_are_cheap(transposed, rng):
     assert tried(solved(A.T.tocsr() if transposed else A)) == [("direct", None)]
 
 
+def test_a_diagonal_that_is_mostly_empty_gets_no_trial_of_scaling(rng):
+    with threadpool_limits(2):
+        assert tried(solved(laplacian(26, 26, 26)[rng.permutation(26**3)])) == [("direct", None)]
+
+
 @pytest.mark.parametrize("case", ["signs of rows", "units of columns", "lone node", "slight shift"])
 def test_costly_factors_wait_for_a_trial_of_jacobi(case, rng):
     L, n = laplacian(40, 40, 40), 40**3
