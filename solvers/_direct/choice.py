@@ -7,7 +7,7 @@ from sparsekit.kernels.arrays import HostMatrix
 
 from . import cost
 from .interface import Analysis, Cost, Factors
-from .memory import check_budget
+from .memory import fits
 from .superlu import complete_factors, has_dense_row
 from .supernodal.solver import SupernodalAnalysis
 
@@ -39,9 +39,9 @@ def analyse_if_small(matrix: HostMatrix) -> Analysis | None:
     """The analysis of a matrix that SuperLU takes, which costs no more than an `estimate`."""
     if matrix.shape[0] > _SMALL_ROWS:
         return None
-    size = min(cost.envelope(matrix), cost.worst_case(matrix), key=lambda size: size.flops)
+    size = min(cost.envelope(matrix), cost.worst_case(matrix))
     if size.flops > _BANDING_FLOPS and matrix.nnz <= _BANDING_ENTRIES and not has_dense_row(matrix):
-        size = min(size, cost.envelope(matrix, reordered=True), key=lambda size: size.flops)
+        size = min(size, cost.envelope(matrix, reordered=True))
     return _Small(cost.superlu_cost(matrix, size)) if size.flops <= _SMALL_FLOPS else None
 
 
@@ -58,8 +58,6 @@ class _Small(Analysis):
     def factor(
         self, matrix: HostMatrix, max_bytes: float | None = None, singular: bool = False
     ) -> Factors:
-        try:
-            check_budget(self.bound.bytes, max_bytes)
-        except MemoryError:  # Ours take less, and know how much.
+        if not fits(self.bound.bytes, max_bytes):  # Ours take less, and know how much.
             return SupernodalAnalysis(matrix).factor(matrix, max_bytes, singular)
         return complete_factors(matrix, singular)

@@ -23,9 +23,9 @@ _HUB: Final = 5
 class Size(NamedTuple):
     """The size of the Cholesky factor of a pattern. LU has two such triangles."""
 
-    entries: float
     flops: float
-    """The sum of the squares of the lengths of its columns."""
+    """The sum of the squares of the lengths of its columns. Sizes compare by it."""
+    entries: float
     scattered: float = 0.0
     """The sum of the squares of the heights of its supernodes, if they are known.
 
@@ -44,7 +44,7 @@ def envelope(matrix: HostMatrix, reordered: bool = False) -> Size:
     else:
         first, last = columns[starts], columns[matrix.indptr[rows + 1] - 1]
     lengths = np.maximum(rows - first, last - rows) + 1.0
-    return Size(float(lengths.sum()), float((lengths**2).sum()))
+    return Size(float((lengths**2).sum()), float(lengths.sum()))
 
 
 def worst_case(matrix: HostMatrix, symmetric: bool = False) -> Size:
@@ -55,14 +55,14 @@ def worst_case(matrix: HostMatrix, symmetric: bool = False) -> Size:
     n = matrix.shape[0]
     edges = max(matrix.nnz - n, 0) / 2 if symmetric else matrix.nnz / 2
     core = min(n, edges / 5, max(edges - n, 0) / 3 if symmetric else n)
-    return Size(3 * (n + edges) + core**2 / 2, 10 * (n + edges) + core**3 / 3)
+    return Size(10 * (n + edges) + core**3 / 3, 3 * (n + edges) + core**2 / 2)
 
 
 def predicted(matrix: HostMatrix, symmetric: bool) -> Cost:
     """The cost of the supernodal solver, before any analysis."""
     n, sides = matrix.shape[0], 1 if symmetric else 2
     graph = matrix if symmetric else _after_matching(matrix)
-    size = min(dissected(graph), worst_case(matrix, symmetric), key=lambda size: size.flops)
+    size = min(dissected(graph), worst_case(matrix, symmetric))
     price = supernodal_cost(n, size, matrix.dtype, sides)
     return price._replace(analysis_seconds=6e-7 * n + 4e-8 * matrix.nnz + price.factor_seconds / 2)
 
@@ -116,7 +116,7 @@ def dissected(matrix: HostMatrix) -> Size:
     s = max((widths[used].astype(float) ** 2).sum() / max(widths[used].sum(), 1), 1)
     t = s / (1 + depths[np.argmax(widths[used] >= s)])
     entries = max(12 * degree**0.2 * s**0.15 * t**0.4, degree / 2)
-    return Size(n * entries, n * max(22 * degree**0.25 * s**0.88 * t**0.58, entries**2))
+    return Size(n * max(22 * degree**0.25 * s**0.88 * t**0.58, entries**2), n * entries)
 
 
 @compiled

@@ -1,8 +1,8 @@
 """SuperLU, for small matrices and for those that need its pivoting. It takes one thread."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final
 
@@ -14,7 +14,7 @@ from sparsekit.kernels.arrays import HostMatrix
 from sparsekit.kernels.indexing import rows_of
 
 from .interface import Factors
-from .matching import can_fill_diagonal, match_large_entries
+from .matching import assign, can_fill_diagonal
 from .memory import calling_superlu
 
 # Tried in turn on the diagonal of a matrix whose entries are at most 1, until it can be factored.
@@ -32,23 +32,22 @@ _PANEL: Final = 4
 
 @dataclass
 class _ScaledFactors(Factors):
-    """`lu` factors `(R A C)[order]`, where the diagonals R and C are powers of two."""
+    """`lu` factors `(R A C)[order]`, where the diagonals R and C are the two `scales`."""
 
     lu: Any
+    scales: np.ndarray
     perturbed: bool
-    row_scales: np.ndarray
-    column_scales: np.ndarray
-    order: np.ndarray | slice
     is_real: bool
+    order: np.ndarray | slice
 
     def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
+        R, C = self.scales
         with calling_superlu():
             if not transposed:
-                x = self.lu.solve((b * self.row_scales)[:, self.order].T).T
-                return np.asarray(x * self.column_scales)
-            x = self.lu.solve((b * self.column_scales).T, "T").T
+                return np.asarray(C * self.lu.solve((R * b)[:, self.order].T).T)
+            x = self.lu.solve((C * b).T, "T").T
         x[:, self.order] = x.copy()
-        return np.asarray(x * self.row_scales)
+        return np.asarray(R * x)
 
 
 def complete_factors(matrix: HostMatrix, singular: bool = False) -> Factors:
@@ -56,40 +55,40 @@ def complete_factors(matrix: HostMatrix, singular: bool = False) -> Factors:
 
     Rounding can leave tiny pivots in place of zero ones. `singular` shifts in any case.
     """
-    scaled, R, C = _equilibrate(matrix)
+    scaled, scales = _equilibrate(matrix)
     # Where the pivots are likely to stay on the diagonal, an order of `A + Aᵀ` fills in less.
     is_dominant = np.abs(scaled.diagonal()).min() >= 0.25
-    factor = _symmetric_lu if is_dominant and not (has_dense_row(matrix) or has_dense_row(scaled)) else _lu
-    lu, shifted = _factor_or_shift(scaled, factor, _singular_lu, _SHIFTS[singular:])
-    return _ScaledFactors(lu, shifted, R, C, slice(None), matrix.dtype.kind != "c")
+    is_suited = is_dominant and not (has_dense_row(matrix) or has_dense_row(scaled))
+    factor = _symmetric_lu if is_suited else _lu
+    return _factor_or_shift(scaled, scales, factor, _singular_lu, _SHIFTS[singular:])
 
 
 def checked_factors(matrix: HostMatrix) -> Factors:
     """The `complete_factors`, shifted only if they would otherwise blow a solution up."""
-    scaled, R, C = _equilibrate(matrix)
-    lu, shifted = _factor_or_shift(scaled, _steady_lu, _singular_lu, _SHIFTS)
-    return _ScaledFactors(lu, shifted, R, C, slice(None), matrix.dtype.kind != "c")
+    return _factor_or_shift(*_equilibrate(matrix), _steady_lu, _singular_lu)
 
 
 def incomplete_factors(matrix: HostMatrix, drop_tol: float, fill_factor: float) -> Factors:
     """Threshold ILU, after matching large entries onto a diagonal that has small ones."""
-    scaled, R, C = _equilibrate(matrix)
-    order = None if np.abs(scaled.diagonal()).min() >= 0.1 else match_large_entries(scaled)
+    scaled, scales = _equilibrate(matrix)
+    order: np.ndarray | slice = slice(None)
+    if np.abs(scaled.diagonal()).min() < 0.1:
+        scaled = scaled[order := assign(matrix)[0]]
     options = {"diag_pivot_thresh": 0.01, "panel_size": _PANEL}
-    factor = partial(spilu, drop_tol=drop_tol, fill_factor=fill_factor, **options)
-    columns, rows = (scaled, slice(None)) if order is None else (scaled[order], order)
-    lu, _ = _factor_or_shift(columns, factor, lambda A, shift: factor(A + shift), _SHIFTS)
-    return _ScaledFactors(lu, True, R, C, rows, matrix.dtype.kind != "c")
+    ilu = partial(spilu, drop_tol=drop_tol, fill_factor=fill_factor, **options)
+    factors = _factor_or_shift(scaled, scales, ilu, lambda A, shift: ilu(A + shift))
+    return replace(factors, perturbed=True, order=order)
 
 
 def _factor_or_shift(
     columns: HostMatrix,
+    scales: np.ndarray,
     factor: Callable[[Any], Any],
     factor_shifted: Callable[[Any, Any], Any],
-    shifts: Iterable[float],
-) -> tuple[Any, bool]:
-    """The factors of a CSC matrix with the first shift that gives any, and whether it took one."""
-    diagonal = columns.diagonal()
+    shifts: tuple[float, ...] = _SHIFTS,
+) -> _ScaledFactors:
+    """The factors of a scaled CSC matrix, with the first shift that gives any."""
+    diagonal, is_real = columns.diagonal(), columns.dtype.kind != "c"
     signs = np.where(diagonal.real < 0, -1.0, 1.0)
     for shift in shifts:
         # SuperLU reads out of bounds, and may crash, when a column has no row left to pivot on.
@@ -101,7 +100,7 @@ def _factor_or_shift(
             else:
                 lu = factor(columns)
             if np.isfinite(lu.solve(signs.astype(columns.dtype))).all():
-                return lu, bool(shift)
+                return _ScaledFactors(lu, scales, bool(shift), is_real, slice(None))
     raise ValueError("A is singular, and has no factors even after a shift of its diagonal")
 
 
@@ -154,7 +153,7 @@ class _DampedLeastSquares:
         return np.asarray(both[: len(b)].conj())
 
 
-def _equilibrate(matrix: HostMatrix) -> tuple[Any, np.ndarray, np.ndarray]:
+def _equilibrate(matrix: HostMatrix) -> tuple[HostMatrix, np.ndarray]:
     """`R A C` as CSC with no stored zeros, and R and C, such that each row and column peaks near 1.
 
     This is the iteration of D. Ruiz, report RAL-TR-2001-034, which keeps symmetry. It runs on the
@@ -180,4 +179,4 @@ def _equilibrate(matrix: HostMatrix) -> tuple[Any, np.ndarray, np.ndarray]:
     scales = np.ldexp(1.0, powers)
     for scale, place in zip(scales, places, strict=True):
         scaled.data *= scale[place]
-    return scaled, scales[0], scales[1]
+    return scaled, scales

@@ -9,14 +9,12 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sl
 import skfem
 from numpy.testing import assert_allclose
-from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import structural_rank
 from skfem.models.general import divergence
 from skfem.models.poisson import vector_laplace
 
 import sparsekit as sk
 from sparsekit.solvers._direct import superlu
-from sparsekit.solvers._direct.matching import cheapest_rows
 from tests.helpers import draw, laplacian, neumann, relative_residual
 
 
@@ -117,20 +115,6 @@ def test_shuffled_rows_are_matched_back_onto_the_diagonal(rng):
     # SciPy's matching alone is very slow on this.
     A, order, x = laplacian(100, 100), rng.permutation(10_000), rng.random(10_000)
     assert_allclose(sk.solvers.ThresholdILU(A[order]) @ x[order], sk.solvers.ThresholdILU(A) @ x)
-
-
-def test_the_matching_is_the_cheapest(rng):
-    outcomes = set()
-    for _ in range(60):
-        dense = rng.integers(1, 50, (12, 12)) * (rng.random((12, 12)) < 0.3) * 1.0
-        barred = np.where(dense, dense, 1e6)
-        least, rows = (
-            barred[linear_sum_assignment(barred)].sum(),
-            cheapest_rows(sp.csr_array(dense)),
-        )
-        outcomes.add(rows is None)
-        assert least >= 1e6 if rows is None else barred[rows].trace() == least < 1e6
-    assert outcomes == {False, True}
 
 
 def test_a_graph_with_a_hub_is_known_to_be_singular(rng):

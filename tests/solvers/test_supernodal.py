@@ -13,8 +13,8 @@ from scipy.sparse.csgraph import structural_rank
 import sparsekit as sk
 from sparsekit.solvers._arguments import as_system
 from sparsekit.solvers._direct import analyse, choice, estimate, superlu
+from sparsekit.solvers._direct.matching import assign, can_fill_diagonal
 from sparsekit.solvers._direct.supernodal import ordering, solver, tree
-from sparsekit.solvers._direct.supernodal.assignment import assign
 from sparsekit.solvers._direct.supernodal.pivots import WeakRows
 from sparsekit.solvers._direct.supernodal.solver import SupernodalAnalysis
 from tests.helpers import draw, laplacian, neumann, relative_residual
@@ -86,6 +86,11 @@ def shuffled(rng, dtype):
     ]
 
 
+def reordered(rng, dtype):
+    """Hermitian only once its rows are back in order."""
+    return sp.csr_array(definite(rng, dtype))[rng.permutation(300)]
+
+
 def dense(rng, dtype):
     return draw(rng, (150, 150), dtype)
 
@@ -105,7 +110,7 @@ def single(rng, dtype):
 
 
 HERMITIAN = definite, indefinite, hollow, saddle
-FAMILIES = *HERMITIAN, symmetric, general, shuffled, dense, arrow, islands, single
+FAMILIES = *HERMITIAN, symmetric, general, shuffled, reordered, dense, arrow, islands, single
 
 
 @pytest.mark.usefixtures("no_superlu")
@@ -168,6 +173,7 @@ def test_the_matching_has_the_largest_product(rng):
         assert_array_equal(np.sort(rows), np.arange(25))
         ranks.add(rank := structural_rank(sp.csr_array(full)))
         assert np.count_nonzero(full[rows].diagonal()) == rank
+        assert can_fill_diagonal(sp.csr_array(full)) == (rank == 25)
         if rank == 25:
             costs = -np.log2(full + 1e-300)
             assert costs[rows].trace() == costs[linear_sum_assignment(costs)].sum()
@@ -195,7 +201,7 @@ def test_the_size_of_the_factor_is_that_of_a_dense_cholesky(method, rng):
     order = getattr(ordering.Graph(A), method)()
     assert_array_equal(np.sort(order), np.arange(420))
     lengths = np.count_nonzero(np.linalg.cholesky(A.toarray()[order][:, order]), axis=0)
-    assert tree.Tree(A, order).size[:2] == (lengths.sum(), (lengths**2).sum())
+    assert tree.Tree(A, order).size[:2] == ((lengths**2).sum(), lengths.sum())
     assert lengths.sum() < 0.7 * np.count_nonzero(np.linalg.cholesky(A.toarray()))
 
 

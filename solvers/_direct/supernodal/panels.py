@@ -53,7 +53,7 @@ def stored_size(supernodes: Supernodes) -> Size:
     block = np.minimum(w, WIDTH)
     entries = w * (h + (w + block) / 2) + 16 * np.ceil(w / WIDTH)
     flops = w * (h * (h + w) + w * w / 3 + block * block / 3)
-    return Size(float(entries.sum()), float(flops.sum()), float((h * h).sum()))
+    return Size(float(flops.sum()), float(entries.sum()), float((h * h).sum()))
 
 
 def lay_out(graph: tuple[np.ndarray, ...], supernodes: Supernodes) -> Panels:

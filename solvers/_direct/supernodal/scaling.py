@@ -10,7 +10,7 @@ from sparsekit.kernels.runtime.pool import parallel, task_count
 from sparsekit.kernels.runtime.simd import raw, zero
 from sparsekit.kernels.runtime.team import Work, fork
 
-from .assignment import assign
+from ..matching import assign
 
 # Assembly in another order leaves mirrored entries about this far apart.
 _ROUNDING: Final = 1e-14

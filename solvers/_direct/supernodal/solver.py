@@ -12,10 +12,10 @@ from sparsekit.kernels.runtime.pool import get_num_threads
 
 from .. import cost
 from ..interface import Analysis, Cost, Factors, Inertia
+from ..matching import assign
 from ..memory import check_budget
 from ..superlu import checked_factors
 from . import elimination
-from .assignment import assign
 from .ordering import HAS_METIS, Graph
 from .panels import WIDTH, Panels, lay_out, stored_size
 from .pivoting import STAND_IN
@@ -157,11 +157,8 @@ class SupernodalFactors(Factors):
         return min(get_num_threads(), len(self._panels.first_turn) - 1)
 
     def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
-        if transposed and self._is_hermitian and not self.is_real:
-            return self._substitute_sides(b.conj(), transposed).conj()
-        return self._substitute_sides(b, transposed)
-
-    def _substitute_sides(self, b: np.ndarray, transposed: bool) -> np.ndarray:
+        conjugates = transposed and self._is_hermitian and not self.is_real
+        b = b.conj() if conjugates else b
         dtype, threads, way = self._values.dtype, self._threads(), -1 if transposed else 1
         b, x = np.require(b, dtype, ["C", "A", "W"]), np.empty(b.shape, dtype)
         given, found = (self._rows, self._columns)[::way]
@@ -170,4 +167,4 @@ class SupernodalFactors(Factors):
         state = np.zeros(b.shape, dtype), *flags, np.empty(threads * (len(b) + 1) * WIDTH, dtype)
         ends = b, *given, x, *found
         substitute(threads, tuple(self._panels), factors, ends, state, self._is_hermitian)
-        return x
+        return x.conj() if conjugates else x

@@ -43,7 +43,7 @@ class Tree:
         tree = self._order, self._positions, self._parents, self._spans
         _count(self._graph, tree, tuple(np.full((3, n), _NONE, np.int32)), self._counts)
         lengths = self._counts.astype(float)
-        self.size = Size(float(lengths.sum()), float((lengths**2).sum()))
+        self.size = Size(float((lengths**2).sum()), float(lengths.sum()))
 
     def supernodes(self, weak: np.ndarray, pairs: np.ndarray) -> Supernodes:
         """Within each, the `pairs` of unknowns come first and the other `weak` ones last."""
