@@ -12,7 +12,7 @@ from .._driver.run import Setup
 from .._methods.diagonal import Diagonal
 from .._rows import Rows, beside, double_of, namespace, reciprocal, sizes_of
 from .._scaling import exponent, scale_by
-from .._systems.base import Action, ScaledAction, System
+from .._systems.base import Action, System
 
 EQUILIBRATION: Final = "equilibration"
 """Stands in for Jacobi where the diagonal has a zero."""
@@ -63,40 +63,25 @@ def with_rows_scaled(setup: Setup, system: System) -> Setup:
     weights = xp.exp2(cast(powers, np.dtype(np.float64)))
     backend, dtype, M = setup.backend, setup.dtype, setup.M
     W, inverse = Diagonal(backend, weights, dtype), Diagonal(backend, 1 / weights, dtype)
-
-    def preconditioner(k: int) -> Action:
-        assert M is not None
-        return _AfterScaling(M(k), inverse, backend.zeros(k, len(weights), dtype))
-
     return replace(
         setup,
-        A=_BeforeScaling(setup.A, W),
-        M=M and preconditioner,
+        A=_Product(W, setup.A),
+        M=M and (lambda k: _Product(M(k), inverse, backend.zeros(k, len(weights), dtype))),
         left=lambda rows: rows * beside(rows, weights),
     )
 
 
-class _BeforeScaling:
-    """`W A`."""
+class _Product:
+    """`left right`, through a `spare` vector unless `left` can work in place."""
 
-    def __init__(self, A: ScaledAction, W: Diagonal) -> None:
-        self._A, self._W = A, W
+    def __init__(self, left: Action, right: Any, spare: Vectors | None = None) -> None:
+        self._left, self._right, self._spare = left, right, spare
 
     @property
     def power(self) -> int:
-        return self._A.power
+        return int(self._right.power)
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
-        self._A.apply(x, out)
-        return self._W.apply(out, out, against)
-
-
-class _AfterScaling:
-    """`M D`, through a `spare` vector."""
-
-    def __init__(self, M: Action, D: Diagonal, spare: Vectors) -> None:
-        self._M, self._D, self._spare = M, D, spare
-
-    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
-        self._D.apply(x, self._spare)
-        return self._M.apply(self._spare, out, against)
+        between = out if self._spare is None else self._spare
+        self._right.apply(x, between)
+        return self._left.apply(between, out, against)

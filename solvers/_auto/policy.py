@@ -170,10 +170,10 @@ class Strategy:
         if method and method.needs_hermitian and not definite:
             return
         plain = method or (CG if definite else MINRES if survey.hermitian else BiCGSTAB)
-        general = method or GMRES
-        symmetric = method or CG
+        general, symmetric = method or GMRES, method or CG
+        has_diagonal = survey.diagonal_scaling == "jacobi"
         scaled = _stage(plain, survey.diagonal_scaling, "it needs no set-up")
-        jacobi = costs.jacobi(profile, speeds, survey.diagonal.has_one_sign)
+        jacobi = costs.jacobi(profile, speeds, survey.has_one_sign)
         yield scaled, jacobi
         if self._may_be_singular:  # No preconditioner mends singularity.
             return
@@ -183,7 +183,7 @@ class Strategy:
             indefinite = survey.hermitian and not definite
             return self._from_host(costs.incomplete(profile, host, fill, steps, indefinite))
 
-        if definite or (survey.diagonal.is_full and not survey.hermitian):
+        if definite or (has_diagonal and not survey.hermitian):
             stage = _stage(symmetric if definite else general, "amg", "a few steps for any mesh")
             yield stage, costs.multigrid(profile, speeds, home, definite)
         if survey.may_be_saddle_point:
@@ -193,7 +193,7 @@ class Strategy:
         if definite and symmetric.needs_hermitian:
             yield _stage(symmetric, "ic", "definite"), incomplete(1)
             return
-        if survey.diagonal.is_full:
+        if has_diagonal:
             yield _stage(general, "ilu0", "the diagonal has no zero"), incomplete(1)
         for fill, options in (10, ()), (30, _FINE_ILU):
             nbytes = 1.5 * fill * profile.share * profile.entries * profile.value_bytes

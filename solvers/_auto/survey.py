@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -23,16 +23,6 @@ from .equilibration import EQUILIBRATION
 _MOST_SMALL_ROWS: Final = 10_000
 
 
-class DiagonalFacts(NamedTuple):
-    """What the diagonal tells of a matrix."""
-
-    is_full: bool
-    """Whether it is known and has no zero."""
-    has_one_sign: bool
-    """Whether its real parts have, or are not known."""
-    is_known: bool = True
-
-
 class Survey:
     """Size, symmetry, diagonal and fill of a system. `max_bytes` is the caller's `max_memory`."""
 
@@ -51,31 +41,32 @@ class Survey:
         return self.system.is_hermitian()
 
     @cached_property
-    def diagonal(self) -> DiagonalFacts:
-        diagonal, everywhere = self.system.diagonal, self.system.everywhere
-        if diagonal is None:
-            return DiagonalFacts(is_full=False, has_one_sign=True, is_known=False)
-        one_sign = everywhere((diagonal.real > 0).all()) or everywhere((diagonal.real < 0).all())
-        return DiagonalFacts(one_sign or everywhere(diagonal.all()), one_sign)
+    def has_one_sign(self) -> bool:
+        """Whether the real parts of the diagonal have, or are not known."""
+        if (diagonal := self.system.diagonal) is None:
+            return True
+        everywhere = self.system.everywhere
+        return everywhere((diagonal.real > 0).all()) or everywhere((diagonal.real < 0).all())
 
     @cached_property
     def may_be_saddle_point(self) -> bool:
         """Whether the diagonal has zeros or both signs, and is not all zeros."""
-        if self.diagonal.has_one_sign or (entries := self.system.diagonal) is None:
+        if self.has_one_sign or (diagonal := self.system.diagonal) is None:
             return False
-        return self.system.anywhere(entries.any())
+        return self.system.anywhere(diagonal.any())
 
     @property
     def may_be_definite(self) -> bool:
         """Whether it is Hermitian with a diagonal of one sign, as a definite matrix must be."""
-        return self.diagonal.has_one_sign and self.hermitian
+        return self.has_one_sign and self.hermitian
 
-    @property
+    @cached_property
     def diagonal_scaling(self) -> str | None:
         """The preconditioner that needs only the diagonal, if that can be had."""
-        if not self.diagonal.is_known:
+        if (diagonal := self.system.diagonal) is None:
             return None
-        return "jacobi" if self.diagonal.is_full else EQUILIBRATION
+        is_full = self.has_one_sign or self.system.everywhere(diagonal.all())
+        return "jacobi" if is_full else EQUILIBRATION
 
     @cached_property
     def profile(self) -> Profile:
@@ -89,7 +80,8 @@ class Survey:
     @property
     def factor_cost(self) -> Cost:
         """By the analysis if there is one, and otherwise by an estimate."""
-        return self.analysis.cost if self.analysis else self._estimate
+        analysis = self.analysis or self._small
+        return analysis.cost if analysis else self._estimate
 
     def is_factored_within(self, seconds: float) -> bool:
         """Whether the matrix is so small that its factors fit, and take no longer than this."""
@@ -112,8 +104,6 @@ class Survey:
 
     @cached_property
     def _estimate(self) -> Cost:
-        if self._small:
-            return self._small.cost
         return predicted(self.system.entries(), self.hermitian)
 
     def least_residual(self, b: np.ndarray, dtype: np.dtype) -> float:
