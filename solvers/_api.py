@@ -20,7 +20,7 @@ from ._driver.column import Limits
 from ._driver.diagnosis import report
 from ._driver.progress import Progress, progress_bar
 from ._driver.refinement import Refinement
-from ._inverse import Inverse, conjugated, transpose
+from ._inverse import Inverse, transpose
 from ._result import ConvergenceError, SolveResult, Status
 from ._rows import Rows
 from ._systems.base import System
@@ -66,7 +66,10 @@ class FixedSolver:
         self._engine = self._engine_type(
             system, backend, method, preconditioner, restart, max_bytes
         )
-        self._max_memory, self._given = max_memory, preconditioner
+        self._given = preconditioner
+        shared = {"method": method, "maxiter": steps, "restart": restart, "max_memory": max_memory}
+        self._alike = partial(FixedSolver, **shared, device=backend.name, check=check)
+        """Makes a solver for another matrix, with its own preconditioner and tolerances."""
         self._remember(system)
 
     def _remember(self, system: System) -> None:
@@ -76,30 +79,24 @@ class FixedSolver:
         """Whether the caller has edited `A` since it was set up."""
         return False
 
-    @eager
-    def solve(
-        self,
-        b: Any,
-        *,
-        x0: Any = None,
-        callback: Callable[[Any], object] | None = None,
-        progress: bool = False,
-    ) -> SolveResult:
-        """Solve ``A x = b``. The arguments and the result are those of `sparsekit.solve`."""
-        return self._solve(b, x0, callback, progress, self._rtol)
+    def _check_source(self, b: Any) -> bool:
+        """Refuse an edit to `A` that would not reach the solve. Tells whether it has gradients."""
+        if self._source.is_copied and self._is_stale():
+            raise ValueError("A has changed since it was set up; call update(A)")
+        return self._source.needs_gradients(b)
 
+    @eager
     def _solve(
         self,
         b: Any,
-        x0: Any,
-        callback: Callable[[Any], object] | None,
-        progress: bool,
-        given_rtol: float | None,
+        x0: Any = None,
+        callback: Callable[[Any], object] | None = None,
+        progress: bool = False,
+        rtol: float | None = None,
     ) -> SolveResult:
-        engine, source, callback = self._engine, self._source, _arguments.callback(callback)
-        system, backend, differentiates = engine.system, engine.backend, source.needs_gradients(b)
-        if source.is_copied and self._is_stale():
-            raise ValueError("A has changed since it was set up; call update(A)")
+        engine, callback = self._engine, _arguments.callback(callback)
+        system, backend, differentiates = engine.system, engine.backend, self._check_source(b)
+        given_rtol = self._rtol if rtol is None else _arguments.tolerance("rtol", rtol)
         rhs = _arguments.checked("b", _arguments.bring("b", b, system, backend), len(system.rows))
         x0 = None if x0 is None else _arguments.bring("x0", x0, system, backend)
         dtype = _arguments.solution_dtype(system, engine.given, rhs)
@@ -133,7 +130,7 @@ class FixedSolver:
         if differentiates:
             from ._autograd import with_gradients
 
-            x = with_gradients(x, source.A, b, self._solve_adjoint)
+            x = with_gradients(x, self._source.A, b, self._solve_adjoint)
         result = report(work, x, attempts, rhs.ndim == 1, self._is_stale)
         excused = Status.PRECISION_LIMIT if given_rtol is None else Status.CONVERGED
         if self._check and any(c.status not in (Status.CONVERGED, excused) for c in work.columns):
@@ -148,26 +145,10 @@ class FixedSolver:
 
     def _solve_adjoint(self, adjoint_of_A: Any, gradient: Any) -> SolveResult:
         """The same kind of solve. A gradient has a scale of its own, so `atol` does not apply."""
-        from ._autograd import adjoint
-
         M = self._given.name if isinstance(self._given, Preconditioner) else self._given
-        M = M if isinstance(M, str | None) else adjoint(M)
-        return self._alike(adjoint_of_A, M, self._rtol or None, atol=0.0).solve(gradient)
-
-    def _alike(self, A: Any, M: Any, rtol: float | None, atol: float) -> "FixedSolver":
-        """A solver for another matrix and preconditioner, with the rest of this one's options."""
-        return FixedSolver(
-            A,
-            method=self._engine.method,
-            preconditioner=M,
-            rtol=rtol,
-            atol=atol,
-            maxiter=self._maxiter,
-            restart=self._engine.restart,
-            max_memory=self._max_memory,
-            device=self._engine.backend.name,
-            check=self._check,
-        )
+        M = transpose("preconditioner", M, conjugate=True)
+        solver: FixedSolver = self._alike(adjoint_of_A, preconditioner=M, rtol=self._rtol or None)
+        return solver._solve(gradient)
 
 
 class Solver(FixedSolver):
@@ -196,8 +177,6 @@ class Solver(FixedSolver):
     """
 
     _notices_edits = True
-    _twin: tuple[list[int], FixedSolver] | None = None
-    """The solver of the transpose, with the digest of the values that it was made from."""
 
     @eager
     def solve(
@@ -228,12 +207,9 @@ class Solver(FixedSolver):
         """
         if trans not in ("N", "T", "H"):
             raise ValueError(f"trans is {trans!r}; expected 'N', 'T' or 'H'")
-        rtol = self._rtol if rtol is None else _arguments.tolerance("rtol", rtol)
-        solver = self if trans == "N" else self._transposed(b)
-        solve = partial(solver._solve, progress=progress, given_rtol=rtol)
-        if trans == "H" and self._engine.system.dtype.kind == "c":
-            return conjugated(solve, b, x0, callback)
-        return solve(b, x0, callback)
+        conjugate = trans == "H" and self._engine.system.dtype.kind == "c"
+        solver = self if trans == "N" else self._transposed(b, conjugate)
+        return solver._solve(b, x0, callback, progress, rtol)
 
     @property
     def inverse(self) -> LinearOperator:
@@ -249,20 +225,20 @@ class Solver(FixedSolver):
         """
         return Inverse(self.solve, self._engine.system)
 
-    def _transposed(self, b: Any) -> FixedSolver:
-        engine, source, digest = self._engine, self._source, self._source.digest()
-        source.needs_gradients(b)  # Which notices values that an optimiser has changed.
-        if source.is_copied and digest != self._digest:
-            raise ValueError("A has changed since it was set up; call update(A)")
-        if (twin := self._twin) is None or twin[0] != digest:
-            A, M = transpose("A", source.A), self._given
-            M = M if isinstance(M, str | None) else transpose("preconditioner", M)
-            solver = self._alike(A, M, self._rtol, self._atol)
-            solver._engine.borrow_transposed(engine)
-            twin = self._twin = digest, solver
+    def _transposed(self, b: Any, conjugate: bool) -> FixedSolver:
+        self._check_source(b)
+        digest = self._source.digest()
+        if (twin := self._twins.get(conjugate)) is None or twin[0] != digest:
+            A = transpose("A", self._source.A, conjugate)
+            M = transpose("preconditioner", self._given, conjugate)
+            solver = self._alike(A, preconditioner=M, rtol=self._rtol, atol=self._atol)
+            solver._engine.borrow_transposed(self._engine, conjugate)
+            twin = self._twins[conjugate] = digest, solver
         return twin[1]
 
     def _remember(self, system: System) -> None:
+        self._twins: dict[bool, tuple[object, FixedSolver]] = {}
+        """The solvers of the transposes, each with a digest of the matrix that it was made from."""
         self._pattern, self._digest = system.fingerprint(), self._source.digest()
         self._template = system.unplaced()
         """The latest that came as a matrix. Bare values take their order from it."""
@@ -311,7 +287,7 @@ class Solver(FixedSolver):
             system.reuse_packing(earlier)
         self._engine = self._engine.for_values(system, same_pattern, keep_preconditioner)
         self._source, self._digest = source, source.digest()
-        self._pattern, self._template, self._twin = pattern, template, None
+        self._pattern, self._template, self._twins = pattern, template, {}
 
     def _holding(self, values: Any) -> Any:
         """The caller's matrix or Operator, with other values."""
@@ -433,7 +409,7 @@ def solve(
         device=device,
         check=check,
     )
-    return solver.solve(b, x0=x0, callback=callback, progress=progress)
+    return solver._solve(b, x0, callback, progress)
 
 
 def _are_values(A: Any, earlier: Any) -> bool:

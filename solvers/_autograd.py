@@ -9,15 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
-from scipy.sparse.linalg import aslinearoperator
 from torch import Tensor
 
-from sparsekit._core.arguments import host_matrix
-from sparsekit._core.extras import is_sparse_tensor
 from sparsekit._core.operator import Operator
 from sparsekit._core.sddmm import sddmm
+
+from ._inverse import transpose
 
 
 def with_gradients(x: Tensor, A: Any, b: Tensor, solve: Callable[[Any, Tensor], Any]) -> Tensor:
@@ -26,19 +24,10 @@ def with_gradients(x: Tensor, A: Any, b: Tensor, solve: Callable[[Any, Tensor], 
     `solve(adjoint of A, g)` is called in the backward pass, and returns a `SolveResult`.
     """
     values = A._shared_values() if isinstance(A, Operator) else None
-    # Operators cannot change unnoticed before the backward pass. Other matrices are copied.
-    kept = A if isinstance(A, Operator) else adjoint(A)
+    # A matrix could change unnoticed before the backward pass, so its adjoint is made now.
+    kept = A if hasattr(A, "matvec") else transpose("A", A, conjugate=True)
     solution: Tensor = _Solution.apply(values, b, x, kept, solve)  # type: ignore[no-untyped-call]
     return solution
-
-
-def adjoint(A: Any) -> Any:
-    """The conjugate transpose of a matrix or a linear operator."""
-    if isinstance(A, Operator):
-        return A.H
-    if scipy.sparse.issparse(A) or is_sparse_tensor(A):
-        return host_matrix(A).T.conj(copy=True)
-    return aslinearoperator(A).H if hasattr(A, "matvec") else np.conj(np.asarray(A)).T
 
 
 class _Solution(torch.autograd.Function):
@@ -56,7 +45,7 @@ class _Solution(torch.autograd.Function):
         values, x = ctx.saved_tensors
         A = ctx.A if values is None else ctx.A.with_values(values)
         if grad.isfinite().all():
-            result = ctx.solve(A.H if isinstance(A, Operator) else A, grad)
+            result = ctx.solve(transpose("A", A, True) if hasattr(A, "matvec") else A, grad)
             if not np.isin(result.status, ("converged", "precision_limit")).all():
                 warnings.warn(f"the gradient of a solve is inexact. {result}", RuntimeWarning, 2)
             y = result.x

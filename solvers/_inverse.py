@@ -1,7 +1,6 @@
-"""A Solver's inverse as a linear operator, and what its transposed solves need."""
+"""A Solver's inverse as a linear operator, and the transposes that it solves with."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,10 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from sparsekit._core.arguments import host_matrix
 from sparsekit._core.dense import as_array
-from sparsekit._core.extras import is_sparse_tensor, is_tensor
+from sparsekit._core.extras import is_sparse_tensor
 from sparsekit._core.operator import Operator
 
-from . import _arguments
-from ._result import ConvergenceError, SolveResult
+from ._result import SolveResult
 from ._systems.base import System
 
 
@@ -34,36 +32,20 @@ class Inverse(LinearOperator):  # type: ignore[misc]
     _matvec, _rmatvec = _matmat, _rmatmat
 
 
-def transpose(name: str, A: Any) -> Any:
-    """That of a matrix or a linear operator."""
+def transpose(name: str, A: Any, conjugate: bool) -> Any:
+    """That of a matrix or a linear operator. The name of a preconditioner, or None, stays."""
+    if isinstance(A, str | None):
+        return A
     if isinstance(A, Operator):
-        return A.T
+        return A.H if conjugate else A.T
     if scipy.sparse.issparse(A) or is_sparse_tensor(A):
-        return host_matrix(A).T.tocsr()
+        rows = host_matrix(A).T.tocsr(copy=True)
+        return rows.conj(copy=False) if conjugate else rows
     if not hasattr(A, "matvec"):
-        return as_array(name, A).T
-    transposed = aslinearoperator(A).T
+        return (np.conj(as_array(name, A)) if conjugate else as_array(name, A)).T
+    transposed = aslinearoperator(A).H if conjugate else aslinearoperator(A).T
     try:
         transposed.matvec(np.zeros(A.shape[0], transposed.dtype))
     except NotImplementedError:
         raise TypeError(f"{name} has no rmatvec, which a transposed solve needs") from None
     return transposed
-
-
-def conjugated(
-    solve: Callable[..., SolveResult], b: Any, x0: Any, callback: Callable[[Any], object] | None
-) -> SolveResult:
-    """The solve with the conjugate of the matrix that `solve(b, x0, callback)` has."""
-    show = _arguments.callback(callback)
-    guess = None if x0 is None else _conjugate(x0)
-    try:
-        result = solve(_conjugate(b), guess, show and (lambda x: show(_conjugate(x))))
-    except ConvergenceError as error:
-        raise ConvergenceError(replace(error.result, x=_conjugate(error.result.x))) from None
-    return replace(result, x=_conjugate(result.x))
-
-
-def _conjugate(vectors: Any) -> Any:
-    if is_tensor(vectors):
-        return vectors.conj().resolve_conj()
-    return (vectors if hasattr(vectors, "conj") else np.asarray(vectors)).conj()

@@ -50,7 +50,7 @@ def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = T
     solver = FixedSolver(A, rtol=_RTOL, check=False)
 
     def solve(columns: Any) -> Any:
-        result = solver.solve(columns)
+        result = solver._solve(columns)
         if not np.isin(result.status, (Status.CONVERGED, Status.PRECISION_LIMIT)).all():
             raise ConvergenceError(result)
         return result.x

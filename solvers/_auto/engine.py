@@ -105,11 +105,11 @@ class Engine:
         )
         return other
 
-    def borrow_transposed(self, other: "Engine") -> None:
-        """Start with the factors that `other` has made, of the transpose of this matrix."""
+    def borrow_transposed(self, other: "Engine", conjugate: bool) -> None:
+        """Start with the factors that `other` has made, of this matrix's (conjugate) transpose."""
         for key, built in other._built.copy().items():
             if isinstance(built, Factorisation):
-                self._built[key] = built.for_transpose(self.system)
+                self._built[key] = built.for_transpose(self.system, conjugate)
                 self._experience, self._is_stale = other._experience, other._is_stale
 
     def solve(self, work: Refinement) -> list[Attempt]:

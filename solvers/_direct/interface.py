@@ -68,12 +68,15 @@ class Factors(ABC):
 
 
 class Transposed(Factors):
-    """The factors of `Aᵀ`, on the memory of those of `A`."""
+    """The factors of `Aᵀ`, or of its `conjugate`, on the memory of those of `A`."""
 
-    def __init__(self, factors: Factors) -> None:
+    def __init__(self, factors: Factors, conjugate: bool) -> None:
         self._factors, self.is_real, self.perturbed = factors, factors.is_real, factors.perturbed
+        self._conjugate = conjugate
 
     def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
+        if self._conjugate:
+            return self._factors._substitute(b.conj(), not transposed).conj()
         return self._factors._substitute(b, not transposed)
 
 

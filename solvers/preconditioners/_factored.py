@@ -116,10 +116,10 @@ class Factorisation(_Factored):
         solve, power = self.factors.solve, self._power
         return lambda b: scale_by(solve(b), power)
 
-    def for_transpose(self, system: System) -> Self:
-        """The same factors, for the `system` that is the transpose of theirs."""
+    def for_transpose(self, system: System, conjugate: bool) -> Self:
+        """The same factors, for the `system` that is the (conjugate) transpose of theirs."""
         other = self._twin(system)
-        other.factors, other.analysis = Transposed(self.factors), None
+        other.factors, other.analysis = Transposed(self.factors, conjugate), None
         return other
 
     def _factor(self, matrix: HostMatrix) -> Factors:

@@ -138,7 +138,7 @@ class Solver(FixedSolver):
             calls, draws = ranks.all_gather([callback is not None, bool(progress)]).max(0)
             if calls and callback is None:
                 callback = _ignore
-            return super().solve(b, x0=x0, callback=callback, progress=draws)
+            return self._solve(b, x0, callback, draws)
 
     def _own_rows(self, name: str, value: Any) -> Any:
         system = self._engine.system
