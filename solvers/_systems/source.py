@@ -5,7 +5,7 @@ from typing import Any
 import scipy.sparse
 
 from sparsekit._core.arguments import host_matrix
-from sparsekit._core.dense import is_tracked, refuse_transforms
+from sparsekit._core.dense import as_array, is_tracked, refuse_transforms
 from sparsekit._core.extras import is_sparse_tensor, is_tensor
 from sparsekit._core.operator import Operator
 from sparsekit._core.products import as_operator_if_needed
@@ -49,14 +49,13 @@ class Source:
         return self.is_converted or is_sparse_tensor(self.A)
 
     def digest(self) -> list[int]:
-        """Checksums of a sparse matrix's values, and of its pattern too if it `is_copied`."""
+        """Checksums of a matrix's values and pattern. A linear operator has none."""
         A = self.A
-        if not self.is_copied:
-            return checksums(A.data) if scipy.sparse.issparse(A) else []
         if self.is_converted and A.format == "dia":
             return checksums(A.data, A.offsets)
-        A = host_matrix(A)
-        return checksums(A.data, *pattern_arrays(A))
+        if scipy.sparse.issparse(A) or is_sparse_tensor(A):
+            return checksums((A := host_matrix(A)).data, *pattern_arrays(A))
+        return [] if hasattr(A, "matvec") else checksums(as_array("A", A))
 
     def _values(self) -> Any:
         return self.A._shared_values() if isinstance(self.A, Operator) else None

@@ -108,6 +108,19 @@ def test_a_transposed_solve_follows_edits_and_updates(rng):
     assert relative_residual(2 * A.T, solver.solve(b, trans="T").x, b) <= 1e-8
 
 
+@pytest.mark.parametrize("trans", ["T", "H"])
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_transposed_solve_follows_columns_that_are_reordered_in_place(trans, dense, rng):
+    A, b = COMPLEX.toarray() if dense else COMPLEX.copy(), draw(rng, 64, np.complex128)
+    solver = sk.Solver(A)
+    solver.solve(b, trans=trans)
+    if dense:
+        A[:] = A[:, ::-1]
+    else:
+        A.indices[:] = 63 - A.indices
+    assert relative_residual(flipped(A, trans), solver.solve(b, trans=trans).x, b) <= 1e-8
+
+
 def test_a_callers_preconditioner_is_transposed_too(rng):
     b, exact = draw(rng, 64), np.linalg.inv(COMPLEX.toarray())
     for M in exact, sk.solvers.ThresholdILU(COMPLEX, drop_tol=0):
