@@ -57,9 +57,8 @@ def complete_factors(matrix: HostMatrix, singular: bool = False) -> Factors:
     """
     scaled, scales = _equilibrate(matrix)
     # Where the pivots are likely to stay on the diagonal, an order of `A + Aᵀ` fills in less.
-    is_dominant = np.abs(scaled.diagonal()).min() >= 0.25
-    is_suited = is_dominant and not (has_dense_row(matrix) or has_dense_row(scaled))
-    factor = _symmetric_lu if is_suited else _lu
+    is_unsuited = _has_weak_diagonal(scaled) or has_dense_row(matrix) or has_dense_row(scaled)
+    factor = _lu if is_unsuited else _symmetric_lu
     return _factor_or_shift(scaled, scales, factor, _singular_lu, _SHIFTS[singular:])
 
 
@@ -72,7 +71,7 @@ def incomplete_factors(matrix: HostMatrix, drop_tol: float, fill_factor: float) 
     """Threshold ILU, after matching large entries onto a diagonal that has small ones."""
     scaled, scales = _equilibrate(matrix)
     order: np.ndarray | slice = slice(None)
-    if np.abs(scaled.diagonal()).min() < 0.1:
+    if _has_weak_diagonal(scaled):
         scaled = scaled[order := assign(matrix)[0]]
     options = {"diag_pivot_thresh": 0.01, "panel_size": _PANEL}
     ilu = partial(spilu, drop_tol=drop_tol, fill_factor=fill_factor, **options)
@@ -107,6 +106,11 @@ def _factor_or_shift(
 def has_dense_row(matrix: HostMatrix) -> bool:
     """Whether a CSR row or CSC column is too long for a band, and for SciPy's quadratic orders."""
     return bool(np.diff(matrix.indptr).max() > _LONGEST_ROW)
+
+
+def _has_weak_diagonal(scaled: HostMatrix) -> bool:
+    """Whether an entry is within ten times the 0.01 at which a pivot leaves the diagonal."""
+    return bool(np.abs(scaled.diagonal()).min() < 0.1)
 
 
 def _lu(columns: HostMatrix) -> Any:
