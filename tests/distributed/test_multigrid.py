@@ -20,6 +20,7 @@ from sparsekit.solvers._auto.survey import Survey
 from sparsekit.solvers._systems.sparse import SparseSystem
 from tests.distributed.on_ranks import agreed, solve, spread
 from tests.helpers import draw, laplacian, neumann
+from tests.solvers.test_multigrid import islands, unit_diagonal
 
 POISSON, N = laplacian(60, 60), 3600
 SHIFT = sp.eye_array(N, k=60) - sp.eye_array(N, k=-60)
@@ -83,6 +84,7 @@ PROBLEMS = {
     "strong across ranks": (laplacian(3, 1200) - 0.999 * sp.kron(laplacian(1200), np.eye(3)), None),
     "negative and huge": (-1e100 * POISSON, None),
     "units": (UNITS @ POISSON @ UNITS, (0, 1700, 1700, N)),
+    "unit diagonal": (unit_diagonal(islands(60, 1e3)), (0, 1700, 1700, N)),
     "singular": (neumann(60, 60), None),
     "complex": (POISSON + 0.02j * SHIFT + 0.001 * sp.eye_array(N), None),
     "unsymmetric": (POISSON + 0.3 * SHIFT, (0, 1700, N, N)),

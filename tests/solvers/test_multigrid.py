@@ -43,6 +43,11 @@ def islands(side, contrast):
     return conduction(np.where((x > 7) & (y > 7), contrast, 1.0))
 
 
+def unit_diagonal(A):
+    scales = A.diagonal() ** -0.5
+    return (A * scales * scales[:, None]).tocsr()
+
+
 def test_steps_barely_grow_and_are_near_pyamgs():
     small, large = (steps(laplacian(n, n)) for n in (60, 400))
     residuals, b = [], np.random.default_rng(0).standard_normal(160_000)
@@ -61,6 +66,14 @@ def test_unknowns_in_units_of_their_own_cost_few_steps(rng):
     A = (laplacian(150, 150) * units * units[:, None]).tocsr()
     assert steps(A) <= 25
     assert steps(A, near_null_space=1 / units) <= 25
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("medium", ["random", "one inclusion"])
+def test_scaling_to_a_unit_diagonal_costs_few_steps_under_contrast(medium, sign, rng):
+    inclusion = np.pad(np.full((30, 30), 1e6), 45, constant_values=1)
+    A = conduction(10 ** rng.uniform(-3, 3, (120, 120)) if medium == "random" else inclusion)
+    assert steps(sign * unit_diagonal(A), single=True) <= 1.5 * steps(A)
 
 
 @pytest.mark.parametrize("size", [1e-200, 1e200])
@@ -155,6 +168,7 @@ def test_print_shows_the_levels():
     ("options", "message"),
     [
         ({"coordinates": np.ones((5, 2))}, r"coordinates.*\(5, 2\).*6 rows"),
+        ({"coordinates": np.ones((6, 2))}, "scalar problem.*leave them out"),
         ({"coordinates": np.full((2, 3), np.nan)}, r"coordinates\[0, 0\] is nan"),
         ({"coordinates": np.ones((2, 3)), "near_null_space": np.ones(6)}, "only one"),
         ({"strength": 1}, "below 1"),

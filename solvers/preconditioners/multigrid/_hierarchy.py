@@ -125,8 +125,10 @@ class Builder:
             if algebra.total(A.shape[0]) <= (_COARSEST if is_on_host(diagonal) else _MOST_INVERTED):
                 break
             level = self._level(A, diagonal, scaling)
-            if not levels and self.has_own_units:
-                space = NearNullSpace(1, relaxed_vector(level.A, scaling.right, level.radius))
+            if not levels and self.has_own_units and space.vectors is None:
+                ones = namespace(diagonal).ones_like(diagonal)  # This start ignores all units.
+                vector = relaxed_vector(level.A, ones, level.radius) * scaling.right
+                space = NearNullSpace(1, vector[None])
             kept = earlier[depth] if depth < len(earlier) else None
             step = self._coarsen(A, diagonal, space, level.radius, kept)
             if step is None:

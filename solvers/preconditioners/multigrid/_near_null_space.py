@@ -1,6 +1,6 @@
 """The vectors that every level must be able to represent."""
 
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
@@ -9,32 +9,27 @@ from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Packed
 
 from ... import _arguments
-from ..._rows import namespace
 from ..._scaling import exponent, scale_by
 from ..._systems.base import System, check_finite
 from ..._systems.sample import Sample
 
 # A constant will do if few rows sum to less than minus this part of their diagonal entry.
-_DEFICIT, _FEW_ROWS = 0.02, 0.1
-_RELAXATIONS: Final = 12
+DEFICIT, _FEW_ROWS = 0.02, 0.1
 
 
 def suits_a_constant(sample: Sample) -> bool:
     """It fails where the unknowns have units of their own, as after equilibration."""
     rows, matrix = sample
     row_sums = matrix.sum(1) / matrix[np.arange(len(rows)), rows]
-    return bool(np.mean(row_sums.real < -_DEFICIT) <= _FEW_ROWS)
+    return bool(np.mean(row_sums.real < -DEFICIT) <= _FEW_ROWS)
 
 
-def relaxed_vector(scaled: Packed, scales: Array, radius: float) -> Array:
-    """A row that `A` nearly annihilates, by Jacobi's iteration from one that ignores all units.
-
-    `scaled` is `A` with a unit diagonal, whose columns have been multiplied by `scales`.
-    """
-    vector: Array = cast(namespace(scales).ones_like(scales), scaled.dtype)
-    for _ in range(_RELAXATIONS):
+def relaxed_vector(scaled: Packed, start: Array, radius: float, steps: int = 12) -> Array:
+    """Jacobi's iteration towards what `scaled`, with its unit diagonal, nearly annihilates."""
+    vector: Array = cast(start, scaled.dtype, copy=True)
+    for _ in range(steps):
         vector -= 4 / (3 * radius) * scaled.multiply(vector)
-    return (vector * scales)[None]
+    return vector
 
 
 def given_vectors(near_null_space: Any, A: System, dtype: np.dtype) -> np.ndarray:
@@ -51,6 +46,12 @@ def given_vectors(near_null_space: Any, A: System, dtype: np.dtype) -> np.ndarra
 def rigid_body_modes(coordinates: Any, A: System) -> np.ndarray:
     """A translation along each axis and a rotation in each plane, as rows."""
     points, n = as_array("coordinates", coordinates), len(A.rows)
+    if n and points.shape[:1] == (n,):
+        raise ValueError(
+            f"coordinates has a row for each of the {n} rows of A, and expected one for each node "
+            "of 2 or 3 displacements. They serve only elasticity: for a scalar problem, such as "
+            "diffusion, leave them out"
+        )
     if points.shape not in ((n / 2, 2), (n / 3, 3)) or points.dtype.kind == "c":
         raise ValueError(
             f"coordinates is {points.dtype} of shape {points.shape}, and A has {n} rows; expected "

@@ -15,6 +15,7 @@ from ..._methods.spectrum import random_rows
 from ..._rows import namespace, single_of
 from ..._systems.sample import Sample
 from .._base import Placed, Preconditioner
+from ._adaptive import adapt, is_scaled_diffusion
 from ._cycle import Cycle
 from ._hierarchy import Builder, Hierarchy, as_csr
 from ._near_null_space import given_vectors, rigid_body_modes, suits_a_constant
@@ -40,7 +41,7 @@ class Multigrid(Preconditioner):
         With no zero on its diagonal.
     near_null_space : array_like, optional
         Of shape (n,) or (n, m): vectors that `A` nearly annihilates. By default, a constant for
-        each unknown of a node.
+        each unknown of a node. If a scalar problem has been scaled, set-up searches for its vector.
     coordinates : array_like, optional
         For elasticity, of shape (nodes, 2) or (nodes, 3), where each node's displacements are
         numbered together. The near null space is then the rigid-body modes.
@@ -114,16 +115,23 @@ class Multigrid(Preconditioner):
         space, cutoff = self._space(backend, A, sample), 1e-6 if is_single else 1e-11
         has_own_units = space.vectors is None and not suits_a_constant(sample)
         self._system.trim()
-        for dtype in [single_of(double), double] if self._single or is_single else [double]:
-            builder = self._builder_type(
-                backend, dtype, self._strength, hermitian, cutoff, has_own_units
-            )
-            hierarchy = builder.build(A, diagonal, space, self._aggregates)
-            self._aggregates = hierarchy.aggregates
-            if dtype == double or _suits_single_precision(hierarchy):
-                self._hierarchy = hierarchy
-                return
-            del hierarchy
+
+        def build(space: NearNullSpace, aggregates: list[Aggregates]) -> Hierarchy:
+            options = self._strength, hermitian, cutoff, has_own_units
+            if self._single or is_single:
+                builder = self._builder_type(backend, single_of(double), *options)
+                hierarchy = builder.build(A, diagonal, space, aggregates)
+                if _suits_single_precision(hierarchy):
+                    return hierarchy
+                aggregates = hierarchy.aggregates
+                del hierarchy
+            builder = self._builder_type(backend, double, *options)
+            return builder.build(A, diagonal, space, aggregates)
+
+        hierarchy = build(space, self._aggregates)
+        if space.vectors is None and hermitian and is_scaled_diffusion(hierarchy, sample):
+            hierarchy = adapt(hierarchy, A, diagonal, lambda x: build(NearNullSpace(1, x), []))
+        self._hierarchy, self._aggregates = hierarchy, hierarchy.aggregates
 
     def _operand(self) -> tuple[Backend, CsrArrays]:
         """Where the hierarchy is built, and the matrix there."""
