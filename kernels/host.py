@@ -37,7 +37,6 @@ __all__ = [
     "plain",
     "streaming",
     "survey",
-    "view",
     "without_duplicates",
 ]
 
@@ -51,10 +50,8 @@ _CLASSES: dict[str, type[HostMatrix]] = {
 
 def plain(matrix: HostMatrix, copy: bool = False) -> HostMatrix:
     """A CSR, CSC, COO or BSR matrix of any class as SciPy's array, on the same memory if it can."""
-    if matrix.format == "coo":
-        return _CLASSES["coo"]((matrix.data, matrix.coords), matrix.shape, copy=copy)
-    arrays = matrix.data, matrix.indices, matrix.indptr
-    return _CLASSES[matrix.format](arrays, matrix.shape, copy=copy)
+    tables = (matrix.coords,) if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+    return _CLASSES[matrix.format]((matrix.data, *tables), matrix.shape, copy=copy)
 
 
 def without_duplicates(matrix: HostMatrix) -> HostMatrix:
@@ -108,7 +105,7 @@ def multiply(
         product = np.reshape(plain(matrix) @ dense, (matrix.shape[0], *dense.shape[1:]))
         return scale_into(out, product, alpha, beta)
     if matrix.format in ("csr", "bsr"):
-        return view(matrix, dense.dtype).multiply(dense, out, alpha, beta)
+        return _view(matrix, dense.dtype).multiply(dense, out, alpha, beta)
     kernel = scatter.csc if matrix.format == "csc" else scatter.coo
     arrays = _values(matrix.data, dense.dtype), *map(_indices, pattern_arrays(matrix))
     product = scatter_product(kernel, arrays, matrix.shape[0], for_kernels(dense))
@@ -137,7 +134,7 @@ def magnitudes(matrix: HostMatrix, x: np.ndarray) -> np.ndarray:
     return out
 
 
-def view(matrix: HostMatrix, dtype: np.dtype) -> CpuMatrix:
+def _view(matrix: HostMatrix, dtype: np.dtype) -> CpuMatrix:
     """A CSR or BSR matrix on its own arrays, ready for operands of type `dtype`."""
     data = _values(matrix.data, dtype).reshape(-1)
     pattern = _indices(matrix.indices), _indices(matrix.indptr)

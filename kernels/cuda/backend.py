@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from .. import get_backend
+from ..algebra import StoredMatrix
 from ..arrays import Array, HostMatrix, is_bfloat16
 from ..interface import Packed, Speeds
 from ..masks import TiledMask
@@ -30,7 +31,7 @@ from .indices.launch import compare
 from .interpreter import INTERPRETED
 from .krylov.graphs import thread_state
 from .matrix import CudaMatrix
-from .packing import pack
+from .packing import admit
 from .transfer import download, upload
 from .vector.launch import CudaSteps, resolved
 
@@ -94,7 +95,8 @@ class CudaBackend(
     def pack(
         self, matrix: HostMatrix, dtype: np.dtype | None, layout: str
     ) -> Packed[Tensor, Tensor]:
-        return pack(self._device, matrix, dtype)
+        dtype = matrix.dtype if dtype is None else dtype
+        return admit(self._device, StoredMatrix.of(matrix), dtype)[0]
 
     def pattern(self, packed: Packed[Tensor, Tensor]) -> Pattern[Tensor]:
         assert isinstance(packed, CudaMatrix)

@@ -25,7 +25,7 @@ DTYPES: Final[dict[str, torch.dtype]] = {
 class CudaMatrix(Packed[Tensor, Tensor]):
     """The values are `given` flat, on the device, and are never written again.
 
-    A matrix that came in blocks has an `structure`, which is the host matrix without its values.
+    A matrix that came in blocks has a `structure`, which is the host matrix without its values.
     """
 
     def __init__(
@@ -112,11 +112,8 @@ class CudaMatrix(Packed[Tensor, Tensor]):
         return CudaMatrix(self.pattern, given, dtype, self._structure)
 
     def unpack(self) -> HostMatrix:
-        structure, pattern, values = (
-            self._structure,
-            self.pattern,
-            self.pattern.restore(self._values),
-        )
+        structure, pattern = self._structure, self.pattern
+        values = pattern.restore(self._values)
         # SciPy has no 16-bit types.
         data = download(values.to(torch.promote_types(values.dtype, torch.float32)))
         if structure is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algebra import StoredMatrix
-from ..arrays import Array, HostMatrix, as_tensor, dtype_of
+from ..arrays import Array, as_tensor, dtype_of
 from .bsr.launch import BlockPattern
 from .bsr.layout import Blocks
 from .csr.indexing import by_rows, expanded, index_dtype, transposed
@@ -19,11 +19,6 @@ from .transfer import download, upload
 
 # The tensor cores take 16 by 16 at least. Blocks that would fill little of that go entry by entry.
 _SHORTEST_SIDE: Final = 8
-
-
-def pack(device: torch.device, matrix: HostMatrix, dtype: np.dtype | None) -> CudaMatrix:
-    """`Backend.pack`."""
-    return admit(device, StoredMatrix.of(matrix), matrix.dtype if dtype is None else dtype)[0]
 
 
 def admit(

@@ -18,7 +18,7 @@ from ..csr.launch import Sliced
 from ..csr.layout import slice_rows
 from ..multigrid.launch import CpuAggregator
 from ..packing import pack
-from ..survey.kernels import diagonal
+from ..survey import launch as survey
 from . import kernels
 
 # The entries that a thread takes from a pool at once. No coarse level is of use with a longer row.
@@ -95,9 +95,7 @@ class CpuAlgebra(SparseAlgebra[np.ndarray]):
         return transposed
 
     def diagonal(self, A: HostCsr) -> np.ndarray:
-        out = np.empty(A.shape[0], A.data.dtype)
-        diagonal(task_count(len(A.data)), *A[:3], out)
-        return out
+        return survey.diagonal(A)
 
     def scale(self, A: HostCsr, rows: np.ndarray, columns: np.ndarray, dtype: np.dtype) -> HostCsr:
         out = np.empty(len(A.data), dtype)

@@ -56,8 +56,6 @@ class CpuAggregator(Aggregator[np.ndarray]):
         tasks, indptr = task_count(len(A.data)), np.empty_like(A.indptr)
         kernels.count_strong(tasks, A.indptr, grades, indptr)
         stored = running_total(indptr[None])
-        S = CsrArrays(
-            np.empty(stored, A.data.dtype), np.empty(stored, indptr.dtype), indptr, A.shape
-        )
-        kernels.fill_jacobi(tasks, A[:3], grades, diagonal, weight, S[:3])
-        return S
+        arrays = np.empty(stored, A.data.dtype), np.empty(stored, indptr.dtype), indptr
+        kernels.fill_jacobi(tasks, A[:3], grades, diagonal, weight, arrays)
+        return CsrArrays(*arrays, A.shape)

@@ -10,39 +10,15 @@ import numpy as np
 from ...runtime.emit import Emitter, Typed, Vector, operation
 from ...runtime.jit import Arrays, Buffer, Pointer, compiled, inlined
 from ...runtime.pool import parallel
-from ...runtime.simd import (
-    conj,
-    fma,
-    lanes_in,
-    load,
-    outside,
-    raw,
-    shift,
-    store,
-    total,
-    zero,
-    zeros,
-)
+from ...runtime.simd import conj, fma, lanes_in, load, raw, shift, store, total, zero, zeros
 from ...runtime.team import Work, fork
+from ..survey.kernels import inspect
 
 
-@compiled
 def is_canonical(indices: Buffer, pointers: Buffer, width: int) -> bool:
     """Whether the indices rise in each row. One that is out of range raises `IndexError`."""
-    columns, stored, falls = raw(indices), len(indices), 0
-    if not stored:
-        return True
-    is_outside = outside(columns[0], width)
-    for entry in range(1, stored):
-        is_outside |= outside(columns[entry], width)
-        falls += columns[entry] <= columns[entry - 1]
-    if is_outside:
-        raise IndexError
-    for row in range(1, len(pointers) - 1):
-        start = pointers[row]
-        if start > 0 and start < pointers[row + 1]:
-            falls -= columns[start] <= columns[start - 1]
-    return falls == 0
+    inspect(1, indices, pointers, width, disorder := np.empty(1, np.int64))
+    return not disorder[0]
 
 
 @compiled

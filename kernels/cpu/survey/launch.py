@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from ...algebra import HostCsr
 from ...arrays import HostMatrix
 from ...runtime.operands import KERNEL_DTYPES
 from ...runtime.pool import task_count
@@ -62,9 +63,9 @@ def sort_rows(matrix: HostMatrix) -> None:
     kernels.sort_rows(task_count(len(matrix.data)), matrix.data, matrix.indices, matrix.indptr)
 
 
-def diagonal(matrix: HostMatrix) -> np.ndarray:
-    """That of a large, square CSR matrix."""
-    out, arrays = np.empty(matrix.shape[0], matrix.dtype), (matrix.data, matrix.indices)
+def diagonal(matrix: HostMatrix | HostCsr) -> np.ndarray:
+    """That of a square CSR matrix whose arrays suit the kernels."""
+    out, arrays = np.empty(matrix.shape[0], matrix.data.dtype), (matrix.data, matrix.indices)
     kernels.diagonal(task_count(len(matrix.data)), *arrays, matrix.indptr, out)
     return out
 

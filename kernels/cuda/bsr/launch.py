@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -27,12 +27,6 @@ _STACKING_COLUMNS: Final = 400
 _CACHED_BYTES: Final = 16 << 20
 # Describing the factors to the copy engine takes host time, which so many multiplications hide.
 _BULK_WORK: Final = 3 << 32
-
-
-class _Plan(NamedTuple):
-    product: Launch
-    tilings: tuple[Any, Any] | None
-    """For the copy engine: the shape, the strides and the box of each factor."""
 
 
 class BlockPattern(CudaPattern):
@@ -138,7 +132,7 @@ class BlockPattern(CudaPattern):
 
     def _plan(
         self, values: Tensor, dense: Tensor, out: Tensor, repaired_panel: int, variant: object
-    ) -> _Plan:
+    ) -> tuple[Launch, tuple[Any, Any] | None]:
         (batch, m, k), (height, width) = extents(out), self._blocks.blocksize
         tile, repairs, block_rows = self._tile(out), 0, self._schedule.shape[0]
         if repaired_panel:
@@ -157,7 +151,7 @@ class BlockPattern(CudaPattern):
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        return _Plan(product, self._tilings(values, dense, tile))
+        return product, self._tilings(values, dense, tile)
 
     def _plan_vectors(self, values: Tensor, dense: Tensor, out: Tensor, variant: object) -> Launch:
         (batch, _, k), (height, width) = extents(out), self._blocks.blocksize
@@ -172,7 +166,7 @@ class BlockPattern(CudaPattern):
     def _tilings(
         self, values: Tensor, dense: Tensor, tile: tiles.BlockTile
     ) -> tuple[Any, Any] | None:
-        """The factors as the copy engine takes them, if it can and should."""
+        """Each factor's shape, strides and box for the copy engine, if it can and should fetch."""
         (batch, n, k), (height, width) = extents(dense), self._blocks.blocksize
         count, (_, down, across) = len(self._blocks.indices), strides(dense)
         is_worth_it = tile.bulk and k >= 128 and count * height * width * k >= _BULK_WORK

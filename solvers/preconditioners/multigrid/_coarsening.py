@@ -7,7 +7,7 @@ from sparsekit.kernels.algebra import CsrArrays, SparseAlgebra
 from sparsekit.kernels.arrays import Array, dtype_of
 
 from ..._rows import namespace
-from ._prolongation import Aggregates, NearNullSpace, prolong
+from ._prolongation import Aggregates, FineLevel, NearNullSpace, prolong
 
 # On a mesh, `A P` takes up to 15 terms for each entry of `A` and unknown of a node, and the next
 # level has about as many entries as `A` at most.
@@ -26,26 +26,19 @@ class Coarsening(NamedTuple):
     space: NearNullSpace
 
 
-def coarsen(
-    algebra: SparseAlgebra,
-    A: CsrArrays,
-    diagonal: Array,
-    space: NearNullSpace,
-    radius: float,
-    threshold: float,
-    aggregates: Aggregates | None,
-) -> Coarsening | None:
-    """The next level, if there is one. The arguments are those of `prolong`.
+def coarsen(fine: FineLevel) -> Coarsening | None:
+    """The next level, if there is one.
 
     In a graph with hubs or no geometry, a smoothed prolongator would couple each aggregate to most
     others. Then it is left as it is, which loses little, since such a graph is only a few steps
     across.
     """
-    if not (found := prolong(algebra, A, diagonal, space, radius, threshold, aggregates)):
+    if not (found := prolong(fine)):
         return None
-    room = (len(A.data) + _FEW_ENTRIES) * max(1, found.space.node // space.node)
+    algebra, A, node = fine.algebra, fine.A, fine.space.node
+    room = (len(A.data) + _FEW_ENTRIES) * max(1, found.space.node // node)
     P, coarse = found.smoothed, None
-    if algebra.total(_terms(A, P)) <= _MOST_TERMS * algebra.total(room) * space.node:
+    if algebra.total(_terms(A, P)) <= _MOST_TERMS * algebra.total(room) * node:
         coarse = algebra.galerkin(R := adjoint(algebra, P), A, P, _MOST_ENTRIES * room)
     if coarse is None:
         R = adjoint(algebra, P := found.tentative)

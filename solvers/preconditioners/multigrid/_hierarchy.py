@@ -23,7 +23,7 @@ from ..._rows import is_on_host, namespace, reciprocal, square_roots
 from ..._scaling import largest, norm, scale_by, taming_exponent
 from ._coarsening import Coarsening, adjoint, coarsen
 from ._near_null_space import relaxed_vector
-from ._prolongation import Aggregates, NearNullSpace
+from ._prolongation import Aggregates, FineLevel, NearNullSpace
 
 # A level this small is inverted outright. From 100 rows on, OpenBLAS wakes threads for that, which
 # then spin on our cores. A larger one is inverted if coarsening ends early, and on a GPU, where
@@ -130,7 +130,9 @@ class Builder:
                 vector = relaxed_vector(level.A, ones, level.radius) * scaling.right
                 space = NearNullSpace(1, vector[None])
             kept = earlier[depth] if depth < len(earlier) else None
-            step = self._coarsen(A, diagonal, space, level.radius, kept)
+            step = self._coarsen(
+                FineLevel(algebra, A, diagonal, space, level.radius, self.threshold, kept)
+            )
             if step is None:
                 break
             if step.aggregates is not kept:  # The next level has other unknowns.
@@ -158,16 +160,8 @@ class Builder:
             self.backend, self.dtype, levels, inverse_norm, left, right, -2 * half_power, aggregates
         )
 
-    def _coarsen(
-        self,
-        A: CsrArrays,
-        diagonal: Array,
-        space: NearNullSpace,
-        radius: float,
-        aggregates: Aggregates | None,
-    ) -> Coarsening | None:
-        algebra = algebra_of(self.backend)
-        return coarsen(algebra, A, diagonal, space, radius, self.threshold, aggregates)
+    def _coarsen(self, fine: FineLevel) -> Coarsening | None:
+        return coarsen(fine)
 
     def _level(self, A: CsrArrays, diagonal: Array, scaling: _Scaling) -> Level:
         packed, total = self._pack(A, *scaling), algebra_of(self.backend).total

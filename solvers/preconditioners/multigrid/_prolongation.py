@@ -41,6 +41,31 @@ class NearNullSpace(NamedTuple):
     vectors: Array | None = None
 
 
+class FineLevel(NamedTuple):
+    """A matrix to coarsen. `radius` bounds the spectrum of `D⁻¹ A`."""
+
+    algebra: SparseAlgebra
+    A: CsrArrays
+    diagonal: Array
+    space: NearNullSpace
+    radius: float
+    threshold: float
+    kept: Aggregates | None
+    """Those found for earlier values."""
+
+    def may_keep(self, is_coupled: Array | bool) -> Aggregates | None:
+        """The `kept` aggregates, if they leave out no node that needs a coarse level now.
+
+        The rows of a short time step are dominant and join none, but those of a longer one must.
+        """
+        if self.kept and self.algebra.everywhere(not ((self.kept.owners < 0) & is_coupled).any()):
+            return self.kept
+        return None
+
+    def gains_from(self, coarse_rows: int) -> bool:
+        return 0 < self.algebra.total(coarse_rows) < _TOO_FINE * self.algebra.total(self.A.shape[0])
+
+
 class Prolongation(NamedTuple):
     """Two prolongators, and the next level's `space`. Its diagonal is zero up to `noise`."""
 
@@ -51,45 +76,29 @@ class Prolongation(NamedTuple):
     noise: Array | float
 
 
-def prolong(
-    algebra: SparseAlgebra,
-    A: CsrArrays,
-    diagonal: Array,
-    space: NearNullSpace,
-    radius: float,
-    threshold: float,
-    aggregates: Aggregates | None,
-) -> Prolongation | None:
-    """The way up from the next level, if `A` coarsens. `radius` bounds the spectrum of `D⁻¹ A`."""
-    vectors = space.vectors
+def prolong(fine: FineLevel) -> Prolongation | None:
+    """The way up from the next level, if the matrix coarsens."""
+    algebra, (node, vectors) = fine.algebra, fine.space
     if vectors is None:
-        return _for_constants(algebra, A, diagonal, threshold, aggregates)
-    if len(vectors) == space.node == 1 and algebra.everywhere(vectors.all()):
-        # In these units the vector is a constant.
-        (vector,), dtype = vectors, dtype_of(diagonal)
-        conjugate = cast(vector.conj(), dtype, copy=True)
-        A, diagonal = algebra.scale(A, conjugate, vector, dtype), diagonal * abs(vector) ** 2
-        if found := _for_constants(algebra, A, diagonal, threshold, aggregates):
-            ones = namespace(vector).ones_like(vector[: found.smoothed.shape[1]])
-            T, P = (algebra.scale(part, vector, ones, dtype) for part in found[:2])
-            return Prolongation(T, P, *found[2:])
+        return _for_constants(fine)
+    if not (len(vectors) == node == 1 and algebra.everywhere(vectors.all())):
+        return _for_vectors(fine, vectors)
+    # In these units the vector is a constant.
+    (vector,), dtype = vectors, dtype_of(fine.diagonal)
+    A = algebra.scale(fine.A, cast(vector.conj(), dtype, copy=True), vector, dtype)
+    if not (found := _for_constants(fine._replace(A=A, diagonal=fine.diagonal * abs(vector) ** 2))):
         return None
-    return _for_vectors(algebra, A, diagonal, space, radius, threshold, aggregates)
+    ones = namespace(vector).ones_like(vector[: found.smoothed.shape[1]])
+    T, P = (algebra.scale(part, vector, ones, dtype) for part in found[:2])
+    return Prolongation(T, P, *found[2:])
 
 
-def _for_constants(
-    algebra: SparseAlgebra,
-    A: CsrArrays,
-    diagonal: Array,
-    threshold: float,
-    aggregates: Aggregates | None,
-) -> Prolongation | None:
+def _for_constants(fine: FineLevel) -> Prolongation | None:
     """Only strong couplings smooth, so coarse levels stay sparse under anisotropy and contrast."""
-    aggregator = algebra.aggregator
-    grades, lumped = aggregator.strength(A, diagonal, threshold)
-    if not (aggregates and _covers(algebra, aggregates, lumped != 0)):
-        aggregates = Aggregates(*aggregator.aggregate(A, grades))
-    if not _coarsens(algebra, A.shape[0], len(aggregates.roots)):
+    (algebra, A, diagonal), aggregator = fine[:3], fine.algebra.aggregator
+    grades, lumped = aggregator.strength(A, diagonal, fine.threshold)
+    aggregates = fine.may_keep(lumped != 0) or Aggregates(*aggregator.aggregate(A, grades))
+    if not fine.gains_from(len(aggregates.roots)):
         return None
     # The rows that are left are dominant, so 2 bounds their spectrum.
     S = aggregator.jacobi(A, grades, lumped, _DAMPING / 2)
@@ -99,23 +108,13 @@ def _for_constants(
     return Prolongation(T, P, aggregates, NearNullSpace(), noise)
 
 
-def _for_vectors(
-    algebra: SparseAlgebra,
-    A: CsrArrays,
-    diagonal: Array,
-    space: NearNullSpace,
-    radius: float,
-    threshold: float,
-    aggregates: Aggregates | None,
-) -> Prolongation | None:
-    xp, sizes = namespace(diagonal), abs(diagonal) ** 0.5
-    (node, vectors), n = space, A.shape[0]
-    assert vectors is not None
-    nodes = _nodes(algebra, A, node, sizes)
-    if not (aggregates and _covers(algebra, aggregates, True)):
-        aggregates = _aggregate_nodes(algebra, A, reciprocal(sizes), nodes, threshold, aggregates)
+def _for_vectors(fine: FineLevel, vectors: Array) -> Prolongation | None:
+    algebra, A, diagonal = fine[:3]
+    xp, sizes, n = namespace(diagonal), abs(diagonal) ** 0.5, A.shape[0]
+    nodes = _nodes(algebra, A, fine.space.node, sizes)
+    aggregates = fine.may_keep(True) or _aggregate_nodes(fine, reciprocal(sizes), nodes)
     count, width = len(aggregates.roots), len(vectors)
-    if not _coarsens(algebra, n, count * width):
+    if not fine.gains_from(count * width):
         return None
     members = algebra.multiply(nodes, membership(aggregates.owners, count, sizes))
     basis, coarse_vectors = _orthonormalise(algebra, members, vectors * sizes)
@@ -126,22 +125,10 @@ def _for_vectors(
     values = basis.T[xp.diff(members.indptr) > 0]
     T = CsrArrays(values.ravel(), columns.ravel(), width * members.indptr, (n, count * width))
     everything = xp.full(A.data.shape, STRONG, dtype=xp.int8, device=sizes.device)
-    S = algebra.aggregator.jacobi(A, everything, diagonal, _DAMPING / radius)
+    S = algebra.aggregator.jacobi(A, everything, diagonal, _DAMPING / fine.radius)
     return Prolongation(
         T, algebra.multiply(S, T), aggregates, NearNullSpace(width, coarse_vectors), _CANCELLED
     )
-
-
-def _covers(algebra: SparseAlgebra, kept: Aggregates, is_coupled: Array | bool) -> bool:
-    """Whether aggregates from earlier values leave out no node that needs a coarse level now.
-
-    The rows of a short time step are dominant and join none, but those of a longer one must.
-    """
-    return algebra.everywhere(not ((kept.owners < 0) & is_coupled).any())
-
-
-def _coarsens(algebra: SparseAlgebra, fine: int, coarse: int) -> bool:
-    return 0 < algebra.total(coarse) < _TOO_FINE * algebra.total(fine)
 
 
 def _nodes(algebra: SparseAlgebra, A: CsrArrays, node: int, like: Array) -> CsrArrays:
@@ -154,26 +141,16 @@ def _nodes(algebra: SparseAlgebra, A: CsrArrays, node: int, like: Array) -> CsrA
     return membership((numbers // node - first) % algebra.total(last - first), last - first, like)
 
 
-def _aggregate_nodes(
-    algebra: SparseAlgebra,
-    A: CsrArrays,
-    scales: Array,
-    nodes: CsrArrays,
-    threshold: float,
-    kept: Aggregates | None,
-) -> Aggregates:
+def _aggregate_nodes(fine: FineLevel, scales: Array, nodes: CsrArrays) -> Aggregates:
     """By the Frobenius norms of the blocks, once `scales` has taken out the unknowns' units."""
-    dtype = dtype_of(A.data)
-    squares = algebra.scale(A, cast(scales, dtype), cast(scales, dtype), dtype)
+    algebra, dtype = fine.algebra, dtype_of(fine.A.data)
+    squares = algebra.scale(fine.A, cast(scales, dtype), cast(scales, dtype), dtype)
     squares = squares._replace(data=abs(squares.data) ** 2)
     graph = algebra.multiply(algebra.transpose(nodes), algebra.multiply(squares, nodes))
     graph = graph._replace(data=graph.data**0.5)
-    strength = algebra.aggregator.strength(
-        graph, -algebra.diagonal(graph), _NODAL_STRENGTH * threshold
-    )
-    if kept and _covers(algebra, kept, strength.diagonal != 0):
-        return kept
-    return Aggregates(*algebra.aggregator.aggregate(graph, strength.grades))
+    threshold = _NODAL_STRENGTH * fine.threshold
+    grades, lumped = algebra.aggregator.strength(graph, -algebra.diagonal(graph), threshold)
+    return fine.may_keep(lumped != 0) or Aggregates(*algebra.aggregator.aggregate(graph, grades))
 
 
 def membership(owners: Array, count: int, like: Array) -> CsrArrays:
@@ -182,12 +159,8 @@ def membership(owners: Array, count: int, like: Array) -> CsrArrays:
     indptr = xp.zeros(len(owners) + 1, dtype=owners.dtype, device=owners.device)
     xp.cumsum(is_owned, 0, dtype=owners.dtype, out=indptr[1:])
     indices = owners if indptr[-1] == len(owners) else owners[is_owned]
-    return CsrArrays(
-        xp.ones(len(indices), dtype=like.dtype, device=like.device),
-        indices,
-        indptr,
-        (len(owners), count),
-    )
+    ones = xp.ones(len(indices), dtype=like.dtype, device=like.device)
+    return CsrArrays(ones, indices, indptr, (len(owners), count))
 
 
 def _orthonormalise(

@@ -11,7 +11,7 @@ from sparsekit.solvers._systems.base import System
 from sparsekit.solvers.preconditioners import multigrid
 from sparsekit.solvers.preconditioners.multigrid._coarsening import Coarsening
 from sparsekit.solvers.preconditioners.multigrid._hierarchy import Builder
-from sparsekit.solvers.preconditioners.multigrid._prolongation import membership
+from sparsekit.solvers.preconditioners.multigrid._prolongation import FineLevel, membership
 
 from ..._core.dense import as_array, cast
 from .._matrix import DistributedMatrix, check_matrix, check_rows
@@ -30,9 +30,9 @@ class _GatheringBuilder(Builder):
 
     backend: Hosts
 
-    def _coarsen(self, *arguments: Any, **named: Any) -> Coarsening | None:
+    def _coarsen(self, fine: FineLevel) -> Coarsening | None:
         algebra: SparseAlgebra[Any] = self.backend.algebra
-        step = super()._coarsen(*arguments, **named)
+        step = super()._coarsen(fine)
         if step is None:
             return None
         # It depends on numbers of rows alone, so that aggregates that are kept still fit.
