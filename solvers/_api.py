@@ -56,7 +56,7 @@ class FixedSolver:
         max_bytes = (
             None if max_memory is None else 1e6 * _arguments.tolerance("max_memory", max_memory)
         )
-        self._source = Source(A)
+        self._source = Source(A, self._notices_edits)
         A = self._source.detached
         backend = get_backend(_arguments.device_for(A, device))
         system = _arguments.as_system("A", A, backend, self._notices_edits)
@@ -75,16 +75,6 @@ class FixedSolver:
     def _remember(self, system: System) -> None:
         """Note whatever a later change of values needs."""
 
-    def _is_stale(self) -> bool:
-        """Whether the caller has edited `A` since it was set up."""
-        return False
-
-    def _check_source(self, b: Any) -> bool:
-        """Refuse an edit to `A` that would not reach the solve. Tells whether it has gradients."""
-        if self._source.is_copied and self._is_stale():
-            raise ValueError("A has changed since it was set up; call update(A)")
-        return self._source.needs_gradients(b)
-
     @eager
     def _solve(
         self,
@@ -94,8 +84,8 @@ class FixedSolver:
         progress: bool = False,
         rtol: float | None = None,
     ) -> SolveResult:
-        engine, callback = self._engine, _arguments.callback(callback)
-        system, backend, differentiates = engine.system, engine.backend, self._check_source(b)
+        engine, source, callback = self._engine, self._source, _arguments.callback(callback)
+        system, backend, differentiates = engine.system, engine.backend, source.needs_gradients(b)
         given_rtol = self._rtol if rtol is None else _arguments.tolerance("rtol", rtol)
         rhs = _arguments.checked("b", _arguments.bring("b", b, system, backend), len(system.rows))
         x0 = None if x0 is None else _arguments.bring("x0", x0, system, backend)
@@ -130,8 +120,8 @@ class FixedSolver:
         if differentiates:
             from ._autograd import with_gradients
 
-            x = with_gradients(x, self._source.A, b, self._solve_adjoint)
-        result = report(work, x, attempts, rhs.ndim == 1, self._is_stale)
+            x = with_gradients(x, source.A, b, self._solve_adjoint)
+        result = report(work, x, attempts, rhs.ndim == 1, source.is_edited)
         excused = Status.PRECISION_LIMIT if given_rtol is None else Status.CONVERGED
         if self._check and any(c.status not in (Status.CONVERGED, excused) for c in work.columns):
             raise self._failure(result)
@@ -226,7 +216,7 @@ class Solver(FixedSolver):
         return Inverse(self.solve, self._engine.system)
 
     def _transposed(self, b: Any, conjugate: bool) -> FixedSolver:
-        self._check_source(b)
+        self._source.needs_gradients(b)  # Which refuses changes that no solve would see.
         digest = self._source.digest()
         if (twin := self._twins.get(conjugate)) is None or twin[0] != digest:
             A = transpose("A", self._source.A, conjugate)
@@ -239,12 +229,9 @@ class Solver(FixedSolver):
     def _remember(self, system: System) -> None:
         self._twins: dict[bool, tuple[object, FixedSolver]] = {}
         """The solvers of the transposes, each with a digest of the matrix that it was made from."""
-        self._pattern, self._digest = system.fingerprint(), self._source.digest()
+        self._pattern = system.fingerprint()
         self._template = system.unplaced()
         """The latest that came as a matrix. Bare values take their order from it."""
-
-    def _is_stale(self) -> bool:
-        return self._source.digest() != self._digest
 
     @eager
     def update(self, A: Any, *, keep_preconditioner: bool = False) -> None:
@@ -272,7 +259,7 @@ class Solver(FixedSolver):
         if isinstance(template, SparseSystem) and A is template.matrix.data:
             A = template.matrix  # So that the next edit in place is noticed too.
         are_values = _are_values(A, self._source.A)
-        source = Source(self._holding(A) if are_values else A)
+        source = Source(self._holding(A) if are_values else A, is_watched=True)
         system = _arguments.as_system("A", source.detached, self._engine.backend, True)
         if system.n != earlier.n:
             raise ValueError(
@@ -286,8 +273,7 @@ class Solver(FixedSolver):
         if isinstance(system, SparseSystem) and same_pattern:
             system.reuse_packing(earlier)
         self._engine = self._engine.for_values(system, same_pattern, keep_preconditioner)
-        self._source, self._digest = source, source.digest()
-        self._pattern, self._template, self._twins = pattern, template, {}
+        self._source, self._pattern, self._template, self._twins = source, pattern, template, {}
 
     def _holding(self, values: Any) -> Any:
         """The caller's matrix or Operator, with other values."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from sparsekit._core.arguments import host_matrix
@@ -17,16 +18,24 @@ from .sparse import checksums
 class Source:
     """`A`, and `detached`, which is the same matrix without the gradients of its values."""
 
-    def __init__(self, A: Any) -> None:
+    def __init__(self, A: Any, is_watched: bool = False) -> None:
         self.A = A = as_operator_if_needed(A)
         values = self._values()
         refuse_transforms("A.values", values)
         # Fused optimisers write to a tensor without raising its version, so only a copy can tell.
         self._seen: Any = None if values is None else values.detach().clone()
         self.detached = A if values is None else A.with_values(self._seen)
+        self._digest = self.digest() if is_watched else None
+
+    def is_edited(self) -> bool:
+        """Whether the caller has changed a matrix that is watched."""
+        return self._digest is not None and self.digest() != self._digest
 
     def needs_gradients(self, b: Any) -> bool:
         """Whether the solution for `b` must be differentiable."""
+        # An edit to a matrix that had to be copied may not reach the one that judges the solves.
+        if (self.is_converted or is_sparse_tensor(self.A)) and self.is_edited():
+            raise ValueError("A has changed since it was set up; call update(A)")
         refuse_transforms("b", b)
         values = self._values()
         if values is not None and not values.detach().equal(self._seen):
@@ -43,11 +52,6 @@ class Source:
         """Whether `A` is in a format that solves cannot use as it stands."""
         return scipy.sparse.issparse(self.A) and self.A.format in ("dia", "lil", "dok")
 
-    @property
-    def is_copied(self) -> bool:
-        """Whether an edit to a sparse `A` may fail to reach the matrix that judges the solves."""
-        return self.is_converted or is_sparse_tensor(self.A)
-
     def digest(self) -> list[int]:
         """Checksums of a matrix's values and pattern. A linear operator has none."""
         A = self.A
@@ -55,7 +59,7 @@ class Source:
             return checksums(A.data, A.offsets)
         if scipy.sparse.issparse(A) or is_sparse_tensor(A):
             return checksums((A := host_matrix(A)).data, *pattern_arrays(A))
-        return [] if hasattr(A, "matvec") else checksums(as_array("A", A))
+        return checksums(as_array("A", A)) if isinstance(A, np.ndarray) or is_tensor(A) else []
 
     def _values(self) -> Any:
         return self.A._shared_values() if isinstance(self.A, Operator) else None
