@@ -7,7 +7,7 @@ further, and the recomputed gradient must then confirm it.
 """
 
 import math
-from typing import Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from .._result import Status
 from .._rows import copy_of, double_of
 from .._scaling import rounding_for
 from .._systems.base import Action
-from .._systems.rectangular import Rectangular, SparseRectangular, StreamedRectangular
-from .lsmr import Residual, lsmr
-from .normal import DenseEquations, NormalEquations, SparseEquations
+from .._systems.rectangular import Rectangular, SparseRectangular
+from .lsmr import Iterate, lsmr
+from .normal import NormalEquations, SparseEquations
 
 # Columns whose norms differ by less are left alone, which gives the solution of least norm.
 _WORTH_SCALING: Final = 4
@@ -31,132 +31,85 @@ _FEWEST_STEPS, _TRIAL = 8, 12
 _MOST_ROUNDING: Final = 1e-3
 
 
-class Iterate(NamedTuple):
-    """An `x`, with its true residual. `gradient` and `size` are norms for columns of norm 1."""
-
-    x: Array
-    residual: Residual
-    gradient: float
-    size: float
-
-    def improves_on(self, other: "Iterate") -> bool:
-        """Whether the gradient or the residual is clearly smaller."""
-        return self.gradient < other.gradient / 2 or self.residual.norm < 0.99 * other.residual.norm
-
-
-class Fit(NamedTuple):
-    """How the solve for one right-hand side ended."""
-
-    x: Array
-    status: Status
-    iterations: int
-    residual: float
-    optimality: float
-    method: str
-
-
 class LeastSquares:
     """The least `‖b − A x‖² + damp² ‖x‖²`, for one `b` after another, with `x` of type `given`."""
 
-    def __init__(self, A: Rectangular, damp: float, given: np.dtype) -> None:
-        self.A, self.damp, self.given, self.dtype = A, damp, given, double_of(given)
+    def __init__(self, A: Rectangular, damp: float, given: np.dtype, monitor: Monitor) -> None:
+        self._A, self._damp, self._given, self._monitor = A, damp, given, monitor
         (m, n), norms = A.shape, np.hypot(A.column_norms(), damp)
         norms[norms == 0] = largest = norms.max(initial=0) or 1.0
-        self.norms, self.inverse_norms = (A.backend.to_device(d) for d in (norms, 1 / norms))
+        self._norms = A.backend.to_device(norms)
         # Scaling would also change which of a wide system's solutions is found.
         is_scaled = m >= n and largest > _WORTH_SCALING * norms.min(initial=largest)
         squares = (norms if is_scaled else np.full(n, largest)) ** 2
-        self.scaling = Diagonal(A.backend, 1 / squares, self.dtype)
-        self.normal: NormalEquations | None = None
-        if isinstance(A, SparseRectangular):
-            self.normal = SparseEquations(A, damp, squares)
-        elif isinstance(A, StreamedRectangular):
-            self.normal = DenseEquations(A, damp, squares)
-        self.rounding = max(A.noise, rounding_for(A.asymmetry))
-        speeds, moved = A.backend.speeds, (3 * A.work + 5 * m + 18 * n) * self.dtype.itemsize
-        self.step_seconds = 25 * speeds.call_seconds + moved / speeds.bytes_per_second
-
-    def solve(self, b: Array, columns: int, monitor: Monitor) -> Fit:
-        """For `b` of norm near 1, the first of so many `columns` that will share any factors."""
-        solve, normal = _Solve(self, b, monitor), self.normal
-        status, method = None, "lsmr"
-        if not (normal and normal.is_factored):
-            status = solve.run(self.scaling, 0, columns if normal else 0)
-        if status in (None, Status.STAGNATED) and normal and normal.factor():
-            method = "factors"
-            if normal.is_wide and solve.meet_every_row(normal):
-                status = Status.CONVERGED
-            else:
-                status = solve.run(normal, normal.noise)
-        if status is None:  # There was no room for factors after all.
-            status = solve.run(self.scaling)
-        assert status
-        x, residual, gradient, _ = solve.latest
-        if status is Status.CONVERGED and solve.is_spoilt(x):
-            status = Status.PRECISION_LIMIT
-        misfit = solve.norm(residual.vector) / (solve.b_norm or 1)
-        return Fit(x, status, monitor.steps, misfit, gradient / (residual.norm or 1), method)
-
-
-class _Solve:
-    """The state of one right-hand side."""
-
-    def __init__(self, problem: LeastSquares, b: Array, monitor: Monitor) -> None:
-        self._problem, self._b, self._monitor, monitor.steps = problem, b, monitor, 0
+        self._scaling = Diagonal(A.backend, 1 / squares, double_of(given))
+        is_sparse = isinstance(A, SparseRectangular)
+        self._normal = (SparseEquations if is_sparse else NormalEquations)(A, damp, squares)
         # A run that went below the noise would blow `x` up along a null vector.
-        self._backend, self._rtol = problem.A.backend, max(monitor.rtol, problem.A.noise)
-        self.b_norm = self.norm(b)
-        self.latest = self._measure(self._backend.zeros(1, problem.A.shape[1], problem.dtype))
+        self._rtol = max(monitor.rtol, A.noise)
 
-    def norm(self, vector: Array) -> float:
-        """The 2-norm."""
-        return math.sqrt(self._backend.to_host(self._backend.dot(vector, vector))[0].real)
+    def solve(self, b: Array, columns: int) -> tuple[Array, tuple[Any, ...]]:
+        """`x`, and the other fields of its result.
 
-    def is_spoilt(self, x: Array) -> bool:
-        """Whether `x` is so large that the caller's type cannot hold the fit."""
-        rounding = np.finfo(self._problem.given).eps * self.norm(x * self._problem.norms)
-        return bool(rounding > _MOST_ROUNDING * self.b_norm)
+        `b` has a norm near 1, and is the first of so many `columns` that will share any factors.
+        """
+        self._b, self._b_norm, self._monitor.steps = b, self._norm(b), 0
+        zeros = self._A.backend.zeros(1, self._A.shape[1], double_of(self._given))
+        self._latest, normal, method = self._measure(zeros), self._normal, "lsmr"
+        status = None if normal.factors else self._run(self._scaling, 0, columns)
+        if status in (None, Status.STAGNATED) and normal.factor():
+            is_met = normal.is_wide and self._meet_every_row()
+            status = Status.CONVERGED if is_met else self._run(normal, normal.noise)
+            method = "factors"
+        elif status is None:  # There was no room for factors after all.
+            status = self._run(self._scaling)
+        last = self._latest
+        if status is Status.CONVERGED and self._is_spoilt(last.x):
+            status = Status.PRECISION_LIMIT
+        residual, optimality = (
+            self._norm(last.r) / (self._b_norm or 1),
+            last.slope / (last.misfit or 1),
+        )
+        return last.x, (status, self._monitor.steps, residual, optimality, method)
 
-    def meet_every_row(self, normal: NormalEquations) -> bool:
+    def _meet_every_row(self) -> bool:
         """Refine a wide system's solution, if it has one. The rows' scales then do not matter."""
-        best = self._measure(0 * self.latest.x)
-        while best.residual.norm and not self._monitor.is_spent:
-            self._monitor.step(best.residual.norm / self.b_norm)
-            now = self._measure(best.x + normal.shortest(best.residual.vector))
-            if not now.residual.norm < best.residual.norm / 2:
+        best = self._measure(0 * self._latest.x)
+        while best.misfit and not self._monitor.is_spent:
+            self._monitor.step(best.misfit / self._b_norm)
+            now = self._measure(best.x + self._normal.shortest(best.r))
+            if not now.misfit < best.misfit / 2:
                 break
             best = now
-        goal = self._rtol * self.b_norm + math.ulp(1) * best.size
-        if is_met := best.residual.norm <= goal:
-            self.latest = best
+        if is_met := best.misfit <= self._rtol * self._b_norm + math.ulp(1) * best.size:
+            self._latest = best
         return is_met
 
-    def run(self, P: Action, noise: float = 0, columns: int = 0) -> Status | None:
-        """Go on from the `latest` iterate. `P` may magnify a gradient's rounding to `noise`.
+    def _run(self, P: Action, noise: float = 0, columns: int = 0) -> Status | None:
+        """Go on from the latest iterate. `P` may magnify a gradient's rounding to `noise`.
 
         None means that factors for so many `columns` would pay.
         """
-        while self.latest.gradient:
-            start, x = self.latest, copy_of(self.latest.x)
-            status = self._iterate(P, x, noise, columns)
-            if not math.isfinite((now := self._measure(x)).gradient):
+        while (start := self._latest).slope:
+            status = self._iterate(P, x := copy_of(start.x), noise, columns)
+            if not math.isfinite((now := self._measure(x)).slope):
                 return Status.NON_FINITE
-            self.latest = now
+            self._latest = now
             if status is not Status.CONVERGED or self._passes(now):
                 return status
-            if not now.improves_on(start):
-                self.latest = min(start, now, key=lambda iterate: iterate.gradient)
+            if not (now.slope < start.slope / 2 or now.misfit < 0.99 * start.misfit):
+                self._latest = min(start, now, key=lambda iterate: iterate.slope)
                 return Status.STAGNATED
         return Status.CONVERGED
 
     def _iterate(self, P: Action, x: Array, noise: float, columns: int) -> Status | None:
         """Improve `x` until LSMR's estimates say that it will do."""
-        problem, monitor = self._problem, self._monitor
+        monitor = self._monitor
         if monitor.is_spent:
             return Status.ITERATION_LIMIT
         before, then = 1.0, monitor.steps
-        for residual, gradient in lsmr(problem.A, problem.damp, P, x, self.latest.residual):
-            monitor.step(error := min(gradient / (residual or 1), residual / self.b_norm))
+        for residual, gradient in lsmr(self._A, self._damp, P, x, self._latest):
+            monitor.step(error := min(gradient / (residual or 1), residual / self._b_norm))
             if not error > self._rtol:
                 break
             if gradient <= noise * residual and self._passes(self._measure(x)):
@@ -164,7 +117,7 @@ class _Solve:
             if monitor.is_spent:
                 return Status.ITERATION_LIMIT
             if (count := monitor.steps - then) >= max(then // 8, _FEWEST_STEPS):
-                if self.is_spoilt(x):
+                if self._is_spoilt(x):
                     return Status.PRECISION_LIMIT
                 if columns and self._factors_pay(error, math.log(before / error) / count, columns):
                     return None
@@ -173,22 +126,30 @@ class _Solve:
 
     def _passes(self, at: Iterate) -> bool:
         """An `x` that has blown up cannot excuse a gradient that is large beside `b`."""
-        rounding, b, r = self._problem.rounding, self.b_norm, at.residual.norm
+        rounding, b = max(self._A.noise, rounding_for(self._A.asymmetry)), self._b_norm
         floor = min(rounding * (b + at.size), rounding**0.5 * b)
-        return at.gradient <= max(self._rtol * r, floor) or r <= self._rtol * b
+        return at.slope <= max(self._rtol * at.misfit, floor) or at.misfit <= self._rtol * b
+
+    def _is_spoilt(self, x: Array) -> bool:
+        """Whether `x` is so large that the caller's type cannot hold the fit."""
+        rounding = np.finfo(self._given).eps * self._norm(x * self._norms)
+        return bool(rounding > _MOST_ROUNDING * self._b_norm)
 
     def _factors_pay(self, error: float, rate: float, columns: int) -> bool:
         """Whether they cost less than the steps to come, if each divides the error by `e**rate`."""
-        problem, steps = self._problem, self._monitor.steps
+        (m, n), speeds, steps = self._A.shape, self._A.backend.speeds, self._monitor.steps
+        moved = (3 * self._A.work + 5 * m + 18 * n) * double_of(self._given).itemsize
+        step_seconds = 25 * speeds.call_seconds + moved / speeds.bytes_per_second
         to_come = min(math.log(error / self._rtol) / rate if rate > 0 else math.inf, _TRIAL * steps)
-        seconds = problem.step_seconds * (to_come + (columns - 1) * (to_come + steps))
-        return problem.normal is not None and problem.normal.costs_under(seconds)
+        return self._normal.costs_under(step_seconds * (columns * (to_come + steps) - steps))
 
     def _measure(self, x: Array) -> Iterate:
-        problem, A, damp = self._problem, self._problem.A, self._problem.damp
+        A, damp, norm = self._A, self._damp, self._norm
         r = self._b - A.multiply(x[0])
         gradient = A.multiply_adjoint(r[0]) - damp**2 * x
-        residual = Residual(r, math.hypot(self.norm(r), damp * self.norm(x)), gradient)
-        return Iterate(
-            x, residual, self.norm(gradient * problem.inverse_norms), self.norm(x * problem.norms)
-        )
+        misfit = math.hypot(norm(r), damp * norm(x))
+        return Iterate(x, r, gradient, misfit, norm(gradient / self._norms), norm(x * self._norms))
+
+    def _norm(self, vector: Array) -> float:
+        backend = self._A.backend
+        return math.sqrt(backend.to_host(backend.dot(vector, vector))[0].real)

@@ -17,18 +17,23 @@ from .._systems.base import Action
 from .._systems.rectangular import Rectangular
 
 
-class Residual(NamedTuple):
-    """`b − A x`, its `norm` together with that of `damp x`, and the gradient `Aᴴ r − damp² x`."""
+class Iterate(NamedTuple):
+    """An `x`, with its true residual `r = b − A x` and its gradient `Aᴴ r − damp² x`."""
 
-    vector: Array
-    norm: float
+    x: Array
+    r: Array
     gradient: Array
+    misfit: float
+    """The norm of `r` and `damp x` together."""
+    slope: float
+    """That of the gradient, and `size` that of `x`, for columns of norm 1."""
+    size: float
 
 
 def lsmr(
-    A: Rectangular, damp: float, P: Action, x: Array, r: Residual
+    A: Rectangular, damp: float, P: Action, x: Array, start: Iterate
 ) -> Iterator[tuple[float, float]]:
-    """Improve `x` in place. Each step yields the norm of `r`, and that of the gradient in `P`.
+    """Improve `x`, a copy of `start.x`. Each step yields the misfit and the gradient's `P`-norm.
 
     `u` and `w` are the two parts of the left vector, of norm `beta`. `p` is `alpha P⁻¹ v`.
     """
@@ -37,7 +42,7 @@ def lsmr(
     def root(squares: Scalars) -> float:
         return sqrt(max(backend.to_host(squares)[0].real, 0))
 
-    u, w, p, beta = copy_of(r.vector), -damp * x, r.gradient / r.norm, r.norm
+    u, w, p, beta = copy_of(start.r), -damp * x, start.gradient / start.misfit, start.misfit
     v, h, h_bar = (namespace(x).zeros_like(x) for _ in range(3))
     alpha = root(P.apply(p, v, p))
     if not alpha > 0:

@@ -28,9 +28,7 @@ _ADVICE: Final = {
     ),
     Status.ITERATION_LIMIT: "Raise maxiter or rtol. If A is nearly rank deficient, pass a damp.",
     Status.STAGNATED: "Aᴴ r has stopped falling. Loosen rtol, or pass a damp.",
-    Status.NON_FINITE: Status.NON_FINITE.advice.replace(
-        " and the preconditioner return", " returns"
-    ),
+    Status.NON_FINITE: "An infinity or NaN appeared. Check what A returns, and the size of x.",
 }
 
 
@@ -156,12 +154,12 @@ def lstsq(
     rows = np.array(_arguments.as_rows(given), double_of(dtype), order="C")
     x, facts = np.empty((len(rows), n), dtype), np.empty((5, len(rows)), object)
     with monitored(rtol or 0, maxiter, progress, dtype, 10 * min(m, n)) as monitor:
-        problem = LeastSquares(matrix, scale_by(damp, matrix.power), dtype)
+        problem = LeastSquares(matrix, scale_by(damp, matrix.power), dtype, monitor)
         for j, row in enumerate(rows):
             power = -exponent(largest(row))
-            fit = problem.solve(backend.adopt(scale_by(row, power)[None]), len(rows) - j, monitor)
-            x[j] = scale_by(backend.fetch(fit.x)[0], matrix.power - power)
-            facts[:, j] = fit[1:]
+            unit = backend.adopt(scale_by(row, power)[None])
+            found, facts[:, j] = problem.solve(unit, len(rows) - j)
+            x[j] = scale_by(backend.fetch(found)[0], matrix.power - power)
             if not np.isfinite(x[j]).all():
                 facts[0, j] = Status.NON_FINITE
     if given.ndim == 1:

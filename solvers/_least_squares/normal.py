@@ -18,7 +18,7 @@ from sparsekit.kernels.arrays import Array, HostMatrix, csr_array
 from .._direct import Cost, Factors, analyse, estimate
 from .._direct.memory import fits
 from .._rows import adopted
-from .._systems.rectangular import Rectangular, SparseRectangular, StreamedRectangular
+from .._systems.rectangular import Rectangular, SparseRectangular
 
 # This part of the diagonal keeps a singular matrix definite, and rounding out of its null space.
 _SHIFT: Final = 1e-12
@@ -29,32 +29,33 @@ _TERM_COST: Final = 6
 class NormalEquations:
     """`Aᴴ A + damp² I`, whose diagonal is about `squares`.
 
-    For a wide `A` with no damping it is `A Aᴴ`, which keeps `x` out of the null space.
+    For a wide `A` with no damping it is `A Aᴴ`, which keeps `x` out of the null space. A `gram`
+    matrix is factored at once, in its own memory.
     """
 
     def __init__(self, A: Rectangular, damp: float, squares: np.ndarray) -> None:
         self._A, self._shift = A, max(_SHIFT, A.noise)
         self._diagonal = damp**2 + self._shift * squares
-        self.is_wide = A.shape[0] < A.shape[1] and not damp
+        self.is_wide = A.is_wide and not damp
         self.noise = A.noise / (1 if self.is_wide else self._shift**0.5)
         """What the rounding of `Aᴴ r` may come to in the factors' norm, for `r` of norm 1."""
-        self._factors: Factors | None = None
-
-    @property
-    def is_factored(self) -> bool:
-        """Whether the factors have been made."""
-        return self._factors is not None
+        self.factors: Factors | None = None
+        if A.gram is not None and A.is_wide == self.is_wide:
+            gram, A.gram = A.gram, None
+            np.fill_diagonal(gram, gram.diagonal() + self._added(gram.diagonal()))
+            with suppress(np.linalg.LinAlgError):
+                self.factors = _Cholesky(gram)
 
     def costs_under(self, seconds: float) -> bool:
-        """Whether making the factors would take less."""
-        return self.is_factored
+        """Whether the factors can be made, and in less time."""
+        return False
 
     def factor(self) -> bool:
         """Make the factors, and tell whether there was room for them."""
-        return self.is_factored
+        return self.factors is not None
 
     def apply(self, x: Any, out: Any, against: Any = None) -> Any:
-        A, backend, factors = self._A, self._A.backend, self._factors
+        A, backend, factors = self._A, self._A.backend, self.factors
         assert factors
         if self.is_wide:  # (Aᴴ A)⁺ = Aᴴ (A Aᴴ)⁻² A
             solved = factors.solve(backend.to_host(A.multiply(x[0])))
@@ -65,8 +66,8 @@ class NormalEquations:
 
     def shortest(self, b: Array) -> Array:
         """`Aᴴ (A Aᴴ)⁻¹ b`, for a wide `A`."""
-        assert self._factors
-        solved = self._factors.solve(self._A.backend.fetch(b)[0])
+        assert self.factors
+        solved = self.factors.solve(self._A.backend.fetch(b)[0])
         return self._A.multiply_adjoint(self._A.backend.to_device(solved))[None]
 
     def _added(self, diagonal: np.ndarray) -> np.ndarray:
@@ -76,34 +77,21 @@ class NormalEquations:
         return np.asarray(self._shift * np.where(diagonal.real, diagonal.real, 1))
 
 
-class DenseEquations(NormalEquations):
-    """From a streamed matrix's Gram matrix, in whose memory they are factored at once."""
-
-    def __init__(self, A: StreamedRectangular, damp: float, squares: np.ndarray) -> None:
-        super().__init__(A, damp, squares)
-        if A.gram is not None and A.is_wide == self.is_wide:
-            gram, A.gram = A.gram, None
-            np.fill_diagonal(gram, gram.diagonal() + self._added(gram.diagonal()))
-            with suppress(np.linalg.LinAlgError):
-                self._factors = _Cholesky(gram)
-
-
 class _Cholesky(Factors):
     def __init__(self, lower: np.ndarray) -> None:
         self._factor = scipy.linalg.cho_factor(lower, True, overwrite_a=True, check_finite=False)
         self.is_real, self.perturbed = lower.dtype.kind != "c", False
 
     def _substitute(self, b: np.ndarray, transposed: bool) -> np.ndarray:
-        x = scipy.linalg.cho_solve(
-            self._factor, (b.conj() if transposed else b).T, check_finite=False
-        )
-        return np.ascontiguousarray(x.T.conj() if transposed else x.T)
+        assert not transposed
+        return np.ascontiguousarray(scipy.linalg.cho_solve(self._factor, b.T, check_finite=False).T)
 
 
 class SparseEquations(NormalEquations):
     """Formed and factored when that pays."""
 
-    def __init__(self, A: SparseRectangular, damp: float, squares: np.ndarray) -> None:
+    def __init__(self, A: Rectangular, damp: float, squares: np.ndarray) -> None:
+        assert isinstance(A, SparseRectangular)
         super().__init__(A, damp, squares)
         self._algebra, self._has_room = A.algebra, True
         self._sides = (A.adjoint_entries, A.entries)[:: -1 if self.is_wide else 1]
@@ -117,12 +105,12 @@ class SparseEquations(NormalEquations):
         return self._cost.seconds < seconds and fits(self._cost.bytes / 3)
 
     def factor(self) -> bool:
-        if not self.is_factored and self._has_room and self.costs_under(np.inf):
+        if not self.factors and self._has_room and self.costs_under(np.inf):
             try:
-                self._factors = analyse(self._matrix).factor(self._matrix)
+                self.factors = analyse(self._matrix).factor(self._matrix)
             except MemoryError:
                 self._has_room = False
-        return self.is_factored
+        return super().factor()
 
     @cached_property
     def _terms(self) -> float:

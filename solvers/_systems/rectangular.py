@@ -50,6 +50,8 @@ class Rectangular(ABC):
     """By how much `uᴴ A v` and `(Aᴴ u)ᴴ v` differ, for their size, where that may not be slight."""
     work: float = np.inf
     """The entries that a product reads, if it is known to cost no more."""
+    gram: np.ndarray | None = None
+    """The lower triangle of `Aᴴ A`, or of `A Aᴴ` if `is_wide`, in Fortran's order."""
 
     def __init__(self, backend: Backend[Array, Any], shape: tuple[int, ...], given: Any) -> None:
         if len(shape) != 2:
@@ -59,7 +61,7 @@ class Rectangular(ABC):
         self.given = given.newbyteorder("=") if given.kind in "fc" else np.dtype(np.float64)
         if self.given.char not in "fdFD":
             raise TypeError(f"A is {given}; convert it to double precision")
-        self.dtype = double_of(self.given)
+        self.dtype, self.is_wide = double_of(self.given), shape[0] < shape[1]
 
     @abstractmethod
     def multiply(self, dense: Array) -> Array:
@@ -204,9 +206,7 @@ class StreamedRectangular(Rectangular):
 
     def __init__(self, backend: Backend[Array, Any], A: StreamedMatrix) -> None:
         super().__init__(backend, A.shape, A.dtype)
-        self._A, self._view, self.is_wide = A, A._view, A.shape[0] < A.shape[1]
-        self.gram: np.ndarray | None = None
-        """The lower triangle of `Aᴴ A`, or of `A Aᴴ` if `is_wide`, in Fortran's order."""
+        self._A, self._view = A, A._view
         size, budget = min(A.shape) ** 2, self._view.budget
         entries = sum(tile.lines.entries for tile in self._view.tiles)
         if 0 < size <= min(_GRAM_SHARE * budget / self.dtype.itemsize, _GRAM_ELEMENTS * entries):
