@@ -31,8 +31,8 @@ class Pairs(NamedTuple):
     residuals: np.ndarray
     sizes: np.ndarray
     """Those of the terms of each residual, to which its rounding error is proportional."""
-    partners: Array | None = None
-    """The other side's singular vectors."""
+    partners: np.ndarray | None = None
+    """The longer side's singular vectors, on the host."""
 
 
 class Problem(ABC):

@@ -25,7 +25,7 @@ class MatrixFreeSystem(System):
     def __init__(self, name: str, operator: Any) -> None:
         super().__init__(name, operator.shape, getattr(operator, "dtype", None) or np.float64)
         self._operator = operator
-        self._product = partial(_checked_product, name, operator, takes_blocks(operator))
+        self._product = checked_products(name, operator)
 
     def product(self, rows: np.ndarray) -> np.ndarray:
         return self._product(rows)
@@ -72,17 +72,22 @@ class DenseSystem(System):
         return _ThroughHost(partial(_dense_product, self._array), backend, dtype)
 
 
-def _checked_product(name: str, operator: Any, has_matmat: bool, rows: np.ndarray) -> np.ndarray:
-    """`System.product` by a caller's operator."""
+def checked_products(name: str, operator: Any, prefix: str = "") -> Callable[[Any], np.ndarray]:
+    """`System.product` by a caller's operator, or with the `prefix` "r" by its adjoint."""
+    return partial(_checked_product, name, operator, prefix, takes_blocks(operator, prefix))
+
+
+def _checked_product(
+    name: str, operator: Any, prefix: str, has_matmat: bool, rows: np.ndarray
+) -> np.ndarray:
     rows = rows.copy()  # The operator may work in place, say to zero a boundary.
     if len(rows) > 1 and has_matmat:
-        products = np.array(np.transpose(operator.matmat(rows.T)), order="C")
+        products = np.array(np.transpose(getattr(operator, f"{prefix}matmat")(rows.T)), order="C")
     else:  # Each is copied at once, since the operator may return the same buffer again.
-        products = stack([np.array(operator.matvec(row)).ravel() for row in rows])
-    if products.shape != rows.shape:
-        raise ValueError(
-            f"{name} returned vectors of length {products.shape[-1]}; expected {rows.shape[1]}"
-        )
+        matvec = getattr(operator, f"{prefix}matvec")
+        products = stack([np.array(matvec(row)).ravel() for row in rows])
+    if products.shape != (len(rows), n := operator.shape[1 if prefix else 0]):
+        raise ValueError(f"{name} returned vectors of length {products.shape[-1]}; expected {n}")
     if products.dtype.kind == "c" and rows.dtype.kind != "c":
         declared = getattr(operator, "dtype", None)
         raise TypeError(f"{name} returned complex values, but its dtype is {declared}")

@@ -2,16 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from scipy.sparse.linalg import aslinearoperator
 
 from sparsekit._core.arguments import host_matrix
-from sparsekit._core.dense import as_array
+from sparsekit._core.dense import as_array, cast
 from sparsekit._core.extras import is_sparse_tensor, is_tensor
 from sparsekit._core.operator import Operator
 from sparsekit._core.products import as_operator_if_needed
@@ -25,17 +25,15 @@ from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.sharding import ShardedOperator
 
-from .._rows import copy_of, double_of, namespace
+from .._rows import copy_of, double_of
 from .._scaling import largest, norm, scale_by, taming_exponent
 from .base import check_finite
-from .matrix_free import takes_blocks
+from .matrix_free import checked_products
 
 # Random vectors whose images give the columns' norms to within about a third.
 _PROBES: Final = 32
 # A Gram matrix may take this share of a file's budget, and have so many elements for each entry.
 _GRAM_SHARE, _GRAM_ELEMENTS = 0.8, 100
-
-Product = Callable[[Array], Array]
 
 
 class Rectangular(ABC):
@@ -70,17 +68,6 @@ class Rectangular(ABC):
     @abstractmethod
     def multiply_adjoint(self, dense: Array) -> Array:
         """`Aᴴ dense`."""
-
-    def multiply_gram(self, dense: Array) -> Array:
-        """`Aᴴ A dense`."""
-        return self.multiply_adjoint(self.multiply(dense))
-
-    def squared(self, adjoint: bool) -> Product | None:
-        """A way to `Aᴴ A dense`, or to `A Aᴴ dense`, that saves passes over a file.
-
-        Its rounding errors may be those of `‖A‖²`, however small the product is.
-        """
-        return None
 
     def column_means(self) -> Array:
         """On the device."""
@@ -154,14 +141,11 @@ class HostRectangular(Rectangular):
 
     def __init__(self, backend: Backend, A: Any) -> None:
         super().__init__(backend, A.shape, getattr(A, "dtype", None) or np.float64)
-        self._products: tuple[Callable[[Any], Any], Callable[[Any], Any]]
         if isinstance(A, np.ndarray):
-            self.power = taming_exponent(check_finite("A", A), self.dtype)
-            array = A.astype(self.dtype, copy=False)
-            self._products = array.__matmul__, lambda y: (array.T @ y.conj()).conj()
-        else:
-            self._products = _by_columns(A, ""), _by_columns(A, "r")
-            self._try_out()
+            check_finite("A", A)
+            A = aslinearoperator(A.astype(self.dtype, copy=False))
+        self._products = checked_products("A", A), checked_products("A", A, "r")
+        self._try_out()
 
     def multiply(self, dense: Array) -> Array:
         return self.backend.to_device(self._product(0, self.backend.to_host(dense)))
@@ -172,16 +156,8 @@ class HostRectangular(Rectangular):
     def _product(self, side: int, dense: np.ndarray) -> Array:
         if dense.dtype != self.dtype:  # A real operator need not take complex vectors.
             return self._product(side, dense.real) + 1j * self._product(side, dense.imag)
-        # The operator may work in place, and may return the same buffer again.
-        product = np.asarray(self._products[side](dense.copy()))
-        if len(product) != self.shape[side]:
-            raise ValueError(
-                f"A returned vectors of length {len(product)}; expected {self.shape[side]}"
-            )
-        if product.dtype.kind == "c" and self.dtype.kind != "c":
-            raise TypeError(f"A returned complex values, but its dtype is {self.given}")
-        own: np.ndarray = np.array(product, self.dtype, order="C")
-        return scale_by(own, self.power)
+        rows = self._products[side](np.atleast_2d(dense.T))
+        return scale_by(cast(rows.T if dense.ndim > 1 else rows[0], self.dtype), self.power)
 
     def _try_out(self) -> None:
         """Learn the scale, and refuse a false adjoint, which would make the verdict false too."""
@@ -206,15 +182,17 @@ class StreamedRectangular(Rectangular):
 
     def __init__(self, backend: Backend[Array, Any], A: StreamedMatrix) -> None:
         super().__init__(backend, A.shape, A.dtype)
-        self._A, self._view = A, A._view
+        self._A, self._view, self._tall = A, A._view, A._view.T if self.is_wide else A._view
         size, budget = min(A.shape) ** 2, self._view.budget
         entries = sum(tile.lines.entries for tile in self._view.tiles)
         if 0 < size <= min(_GRAM_SHARE * budget / self.dtype.itemsize, _GRAM_ELEMENTS * entries):
-            upper, self._sums = products.gram(self._view.T if self.is_wide else self._view)
+            upper, self._sums = products.gram(self._tall)
             self.gram = upper.T if self.is_wide else np.conjugate(upper, out=upper).T
+        self.can_square = self.gram is not None or self._tall.has_whole_rows
+        """Whether `squared` saves passes over the file."""
         squares = self.column_norms() ** 2 if self.gram is None else self.gram.diagonal().real
-        largest = squares.max(initial=0) ** 0.5
-        self.is_tame = 0 < largest < np.inf and not taming_exponent(largest, self.dtype)
+        size = squares.max(initial=0) ** 0.5
+        self.is_tame = 0 < size < np.inf and not taming_exponent(size, self.dtype)
 
     def multiply(self, dense: Array) -> Array:
         return self.backend.to_device(self._product(self._view, self.backend.to_host(dense)))
@@ -223,21 +201,17 @@ class StreamedRectangular(Rectangular):
         product = self._product(self._view.T, self.backend.to_host(dense).conj())
         return self.backend.to_device(product.conj())
 
-    def squared(self, adjoint: bool) -> Product | None:
-        view = self._view.T if adjoint else self._view
-
-        def product(dense: Array) -> Array:
-            x = self.backend.to_host(dense)
-            if self.gram is not None:
-                name = "hemm" if self.dtype.kind == "c" else "symm"
-                y = scipy.linalg.get_blas_funcs(name, (self.gram,))(1, self.gram, x, lower=True)
-            else:  # A Aᴴ is the conjugate of the transpose's Aᴴ A.
-                y = products.multiply_gram(view, x.conj() if adjoint else x)
-                y = y.conj() if adjoint else y
-            return self.backend.to_device(y)
-
-        saves = self.gram is not None or view.has_whole_rows
-        return product if saves and adjoint == self.is_wide else None
+    def squared(self, dense: Array) -> Array:
+        """`Aᴴ A dense`, or `A Aᴴ dense` if `is_wide`, with rounding errors like those of `‖A‖²`."""
+        x = self.backend.to_host(dense)
+        if self.gram is not None:
+            name = "hemm" if self.dtype.kind == "c" else "symm"
+            y = scipy.linalg.get_blas_funcs(name, (self.gram,))(1, self.gram, x, lower=True)
+        elif self.is_wide:  # A Aᴴ is the conjugate of the transpose's Aᴴ A.
+            y = products.multiply_gram(self._tall, x.conj()).conj()
+        else:
+            y = products.multiply_gram(self._tall, x)
+        return self.backend.to_device(y)
 
     def _product(self, view: View, dense: np.ndarray) -> np.ndarray:
         self.gram = None  # It has served, and the pass needs the budget.
@@ -252,63 +226,6 @@ class StreamedRectangular(Rectangular):
             return np.asarray(np.sqrt(self.gram.diagonal().real))
         _, sums, squares = self._A._moments(0)
         return np.asarray(np.sqrt(squares + abs(sums) ** 2 / max(1, self.shape[0])))
-
-
-class _View(Rectangular):
-    """A matrix whose products are made of those of `A`."""
-
-    def __init__(self, A: Rectangular, shape: tuple[int, int]) -> None:
-        super().__init__(A.backend, shape, A.given)
-        self._A, self.power, self.asymmetry, self.work = A, A.power, A.asymmetry, A.work
-
-
-class Adjoint(_View):
-    """`Aᴴ`."""
-
-    def __init__(self, A: Rectangular) -> None:
-        super().__init__(A, A.shape[::-1])
-
-    def multiply(self, dense: Array) -> Array:
-        return self._A.multiply_adjoint(dense)
-
-    def multiply_adjoint(self, dense: Array) -> Array:
-        return self._A.multiply(dense)
-
-    def squared(self, adjoint: bool) -> Product | None:
-        return self._A.squared(not adjoint)
-
-
-class Centred(_View):
-    """`A` less the `means` of its columns, which are subtracted from each product."""
-
-    def __init__(self, A: Rectangular) -> None:
-        super().__init__(A, A.shape)
-        self.means = A.column_means()
-
-    def multiply(self, dense: Array) -> Array:
-        product = self._A.multiply(dense)
-        product -= self.means @ dense
-        return product
-
-    def multiply_adjoint(self, dense: Array) -> Array:
-        product = self._A.multiply_adjoint(dense)
-        sums: Array = namespace(dense).einsum("i...->...", dense)
-        means = self.means.conj()[:, None] if dense.ndim > 1 else self.means.conj()
-        product -= means * sums
-        return product
-
-    def squared(self, adjoint: bool) -> Product | None:
-        if (whole := self._A.squared(adjoint)) is None:
-            return None
-        if adjoint:  # Centring is a projection.
-            return lambda dense: _less_means(whole(_less_means(dense)))
-        sums = self.shape[0] * self.means.conj()[:, None]
-        return lambda dense: whole(dense) - sums * (self.means @ dense)
-
-
-def _less_means(block: Array) -> Array:
-    means: Array = block.sum(0) / len(block)
-    return block - means
 
 
 def as_rectangular(A: Any, backend: Backend) -> Rectangular:
@@ -342,16 +259,3 @@ def _entries(backend: Backend, A: Any, dtype: np.dtype) -> CsrArrays:
         return algebra.unpack(admitted(backend, StoredMatrix.of(A), dtype)[0], dtype)
     check_on_all_threads(A)
     return algebra.put(host.canonical(A, dtype))
-
-
-def _by_columns(operator: Any, prefix: str) -> Callable[[np.ndarray], Any]:
-    """The operator's product, or with the prefix "r" its adjoint's, for a vector or a block."""
-    one = getattr(operator, f"{prefix}matvec")
-    many = getattr(operator, f"{prefix}matmat") if takes_blocks(operator, prefix) else None
-
-    def product(dense: np.ndarray) -> Any:
-        if dense.ndim == 1:
-            return np.ravel(one(dense))
-        return many(dense) if many else np.column_stack([np.array(one(x)) for x in dense.T.copy()])
-
-    return product
