@@ -1,6 +1,6 @@
 """`svds`: its arguments and its result."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -86,25 +86,10 @@ def svds(
                 break
         residuals = problem.relative_residuals(pairs)
         s = scale_by(pairs.values, -matrix.power).astype(np.finfo(matrix.given).dtype)
-    partners = np.empty((0, max(m, n))) if pairs.partners is None else pairs.partners
-    sides = [partners, backend.fetch(pairs.vectors)][:: -1 if matrix.is_wide else 1]
-    del pairs, partners
-    turns = phases(sides[1])[:, None]
-    sides[0] *= turns
-    sides[1] *= turns
-    Vh, U = _rounded(sides.pop(), matrix.given).conj(), _rounded(sides.pop(), matrix.given).T
+    long = np.empty((0, max(m, n))) if pairs.partners is None else pairs.partners
+    left, right = (long, backend.fetch(pairs.vectors))[:: -1 if matrix.is_wide else 1]
+    turns = phases(right)[:, None]
+    left *= turns
+    right *= turns
+    U, Vh = left.astype(matrix.given, copy=False).T, right.astype(matrix.given, copy=False).conj()
     return SvdResult(residuals, status, monitor.steps, name, U, s, Vh, mean)._checked(check)
-
-
-def _rounded(vectors: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`vectors.astype(dtype)` in their own memory, since long ones are the largest thing held."""
-    memory, (k, n) = vectors.base, vectors.shape
-    fills_it = isinstance(memory, np.ndarray) and memory.nbytes == vectors.nbytes
-    if dtype == vectors.dtype or memory is None or not (fills_it and vectors.flags.c_contiguous):
-        return vectors.astype(dtype, copy=False)
-    for j in range(k):
-        memory.ravel("K").view(dtype)[j * n : (j + 1) * n] = vectors[j].astype(dtype)
-    del vectors
-    with suppress(ValueError):  # NumPy shrinks an array only if nothing else refers to it.
-        memory.resize((memory.size + 1) // 2)
-    return np.asarray(memory.ravel("K").view(dtype)[: k * n].reshape(k, n))

@@ -6,16 +6,19 @@ values come from an SVD of `T V`.
 """
 
 import math
+from contextlib import closing
 from typing import Final
 
 import numpy as np
 
 from sparsekit._core.dense import cast
+from sparsekit._core.memory import require_memory
+from sparsekit.kernels import host
 from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.optional import BlockBackend
 
 from .._result import Status
-from .._rows import namespace
+from .._rows import adopted, namespace
 from .._scaling import norm
 from .._systems.rectangular import Rectangular, StreamedRectangular
 from .dense import Dense
@@ -98,8 +101,7 @@ class Triplets(Problem, Transform):
 class SquaredTriplets(Triplets):
     """Those of a file, in fewer passes by `squared` products, if their rounding is within `rtol`.
 
-    `T V` becomes `U` in place, so `T v − s u` is about `EPS * size`. For any `s` that is accepted,
-    that is far within the tolerance, so it is not measured.
+    The only long block is `U`, in the caller's type. It is `T V / s`, so `T v − s u` is rounding.
     """
 
     _A: StreamedRectangular
@@ -114,20 +116,37 @@ class SquaredTriplets(Triplets):
         return max(super().floor(theta), self._squaring_error())
 
     def extract(self, vectors: Array, wanted: Wanted) -> Pairs:
-        space, backend = self.space, self.space.backend
+        space = self.space
         space.orthonormalise(vectors, 0)
-        U = cast(self._product(vectors.T, self._A.is_wide).T, self._A.dtype)
-        left, s, right = np.linalg.svd(self._long.orthonormalise(U, 0))
-        left, s, right = left[:, : wanted.k], s[: wanted.k], right[: wanted.k].conj().T
+        self.apply(vectors, images := space.empty(len(vectors)))
+        squares, axes = np.linalg.eigh(space.gram(vectors, images))
+        best = wanted.best(squares)
+        s, V = squares[best].clip(0) ** 0.5, space.combined(vectors, axes[:, best])
         self._size = max(self._size, s[0])
         # Residuals cannot show that a vector is missing, for which rounding has put in another.
-        if self._squaring_error() > self._rtol * s[-1] ** 2:
+        if not self._squaring_error() < self._rtol * s[-1] ** 2:
             raise SearchError(Status.STAGNATED)
-        backend.combine(U[: len(s)], U, left)
-        U, V = U[: len(s)], space.combined(vectors, right)
-        backs = cast(self._product(U.T, not self._A.is_wide).T, self._A.dtype)
-        residuals = space.misses(backs, s, V)
-        return Pairs(s, V, residuals, np.full(len(s), self._size), backend.fetch(U))
+        U, backs = self._in_one_pass(cast(space.backend.fetch(V).T / s, space.dtype))
+        residuals = space.misses(adopted(space.backend, backs.T, space.dtype), s, V)
+        return Pairs(s, V, residuals, np.full(len(s), self._size), U)
+
+    def _in_one_pass(self, dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`T dense` as rows of the caller's type, and `Tᴴ T dense` from before their rounding."""
+        A, (m, n), k = self._A, self._A.shape, dense.shape[1]
+        require_memory(k * max(m, n) * A.given.itemsize, f"{k} vectors", "ask for a smaller k")
+        U, backs = np.empty((k, max(m, n)), A.given), np.zeros_like(dense)
+        # T is the file's matrix less p qᴴ.
+        means = np.zeros(n) if self._means is None else A.backend.to_host(self._means)
+        p, q = (np.broadcast_to(1.0, m), means.conj())[:: -1 if A.is_wide else 1]
+        offsets, sums = q.conj() @ dense, np.zeros(k, dense.dtype)
+        with closing(A.tall_blocks()) as blocks:
+            for rows, block in blocks:
+                image = host.multiply(block, dense)
+                image -= np.outer(p[rows], offsets)
+                U[:, rows] = image.T
+                host.add_csc_product((block.data.conj(), block.indices, block.indptr), image, backs)
+                sums += p[rows].conj() @ image
+        return U, backs - np.outer(q, sums)
 
     def _squaring_error(self) -> float:
         """What rounding may add to `s²`, beyond that of true products."""

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Generator
+from contextlib import closing
 from functools import cached_property
 from typing import Any, Final
 
@@ -18,10 +20,11 @@ from sparsekit._core.products import as_operator_if_needed
 from sparsekit._core.validation import admitted, check_on_all_threads
 from sparsekit.files._streaming import products
 from sparsekit.files._streaming.matrix import StreamedMatrix
+from sparsekit.files._streaming.rows import row_blocks
 from sparsekit.files._streaming.view import View
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays, ResidentAlgebra, StoredMatrix, algebra_of
-from sparsekit.kernels.arrays import Array
+from sparsekit.kernels.arrays import Array, HostMatrix
 from sparsekit.kernels.interface import Backend, Packed
 from sparsekit.sharding import ShardedOperator
 
@@ -175,10 +178,7 @@ class HostRectangular(Rectangular):
 
 
 class StreamedRectangular(Rectangular):
-    """A matrix on disk. One pass at the start finds its scale, and its Gram matrix if that fits.
-
-    Blocks may be in Fortran's order, which is that of a basis, so that long ones need no copy.
-    """
+    """A matrix on disk. One pass at the start finds its scale, and its Gram matrix if that fits."""
 
     def __init__(self, backend: Backend[Array, Any], A: StreamedMatrix) -> None:
         super().__init__(backend, A.shape, A.dtype)
@@ -213,9 +213,17 @@ class StreamedRectangular(Rectangular):
             y = products.multiply_gram(self._tall, x)
         return self.backend.to_device(y)
 
+    def tall_blocks(self) -> Generator[tuple[slice, HostMatrix], None, None]:
+        """One pass over the rows of `A`, or of `Aᴴ` if `is_wide`, as CSR."""
+        self.gram = None
+        with closing(row_blocks(self._tall)) as blocks:
+            for start, block in blocks:
+                rows = slice(start, start + block.shape[0])
+                yield rows, block.conj(copy=False) if self.is_wide else block
+
     def _product(self, view: View, dense: np.ndarray) -> np.ndarray:
         self.gram = None  # It has served, and the pass needs the budget.
-        return products.multiply(view, dense, order="F")
+        return products.multiply(view, dense)
 
     def column_means(self) -> Array:
         is_known = self.gram is not None and not self.is_wide

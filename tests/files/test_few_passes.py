@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import sparsekit as sk
 from sparsekit.files._streaming.lines import Lines
 from tests.files.helpers import anndata_file, random_matrix
+from tests.helpers import DEVICES
 
 
 @pytest.fixture
@@ -41,10 +42,10 @@ def assert_components(result, D, rtol=1e-10):
 @pytest.mark.parametrize(
     ("shape", "format", "density", "passes"),
     [
-        ((600, 130), "csr", 0.1, 3),
-        ((600, 40), "csr", 0.6, 3),
-        ((600, 130), "csc", 0.1, 4),  # one more to sort it by rows
-        ((130, 600), "csc", 0.1, 4),  # one more for the means
+        ((600, 130), "csr", 0.1, 2),
+        ((600, 40), "csr", 0.6, 2),
+        ((600, 130), "csc", 0.1, 4),  # each reads it twice, to sort it by rows
+        ((130, 600), "csc", 0.1, 3),  # one more for the means
     ],
 )
 def test_components_from_a_gram_matrix(counted, rng, dtype, shape, format, density, passes):
@@ -88,7 +89,7 @@ def test_a_square_that_drowns_in_the_means_is_soon_given_up(counted, rng, mean):
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_long_vectors_are_rounded_in_their_own_memory(counted, rng, is_wide):
+def test_long_vectors_are_held_only_in_their_own_type(counted, rng, is_wide):
     A = random_matrix(rng, (20_001, 30), "f4", density=0.05)
     A = A.T if is_wide else A
     counted(sk.svds, A, 25)  # loads the kernels
@@ -97,8 +98,7 @@ def test_long_vectors_are_rounded_in_their_own_memory(counted, rng, is_wide):
     held, peak = np.array(tracemalloc.get_traced_memory()) / (20_001 * 25 * A.dtype.itemsize)
     tracemalloc.stop()
     assert_components(result, A.toarray().astype(float), rtol=2e-7)
-    peak -= np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # It traces a resize as a copy.
-    assert (result.U.dtype, held < 1.2, peak < 2.6) == ("f4", True, True)
+    assert (result.U.dtype, held < 1.2, peak < 1.5) == ("f4", True, True)
 
 
 def test_single_precision_complex_vectors(counted, rng):
@@ -133,3 +133,13 @@ def test_least_squares_with_dependent_columns(counted, rng):
     A = sp.hstack([A, A[:, :3], 0 * A[:, :1]], format="csr")
     expected = A @ np.linalg.lstsq(A.toarray(), b)[0]
     assert_allclose(A @ counted(sk.lstsq, A, b)[0].x, expected, atol=1e-9)
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs Triton")
+@pytest.mark.parametrize(("shape", "dtype"), [((30, 7), float), ((7, 30), complex)])
+def test_on_cuda(counted, rng, shape, dtype):
+    A, b = random_matrix(rng, shape, dtype, density=0.6), rng.normal(size=shape[0])
+    result = counted(sk.svds, A, 2, center=True, device="cuda")[0]
+    assert_components(result, A.toarray() - A.mean(0))
+    x = counted(sk.lstsq, A, b, device="cuda")[0].x
+    assert_allclose(x, np.linalg.lstsq(A.toarray(), b)[0], atol=1e-10)
