@@ -4,6 +4,10 @@ A direction with a small singular value σ adds only σ times its part of `r` to
 run can tell that it is there before the gradient has fallen that far. The recomputed gradient
 drowns in the rounding of `b − A x` long before. So a run ends on LSMR's own estimates, which fall
 further, and the recomputed gradient must then confirm it.
+
+The condition number magnifies whatever a run leaves, so it goes on to the last digit, as LAPACK's
+accuracy needs. Below the `noise` of the products that may blow `x` up along a null vector. Then the
+run goes back to the `x` that it had at the noise.
 """
 
 import math
@@ -45,8 +49,8 @@ class LeastSquares:
         self._scaling = Diagonal(A.backend, 1 / squares, double_of(given))
         is_sparse = isinstance(A, SparseRectangular)
         self._normal = (SparseEquations if is_sparse else NormalEquations)(A, damp, squares)
-        # A run that went below the noise would blow `x` up along a null vector.
-        self._rtol = max(monitor.rtol, A.noise)
+        self._least = max(2 * math.ulp(1), A.asymmetry)
+        self._goal = max(monitor.rtol, self._least)
 
     def solve(self, b: Array, columns: int) -> tuple[Array, tuple[Any, ...]]:
         """`x`, and the other fields of its result.
@@ -56,11 +60,13 @@ class LeastSquares:
         self._b, self._b_norm, self._monitor.steps = b, self._norm(b), 0
         zeros = self._A.backend.zeros(1, self._A.shape[1], double_of(self._given))
         self._latest, normal, method = self._measure(zeros), self._normal, "lsmr"
-        status = None if normal.factors else self._run(self._scaling, 0, columns)
+        status = None if normal.factors else self._run(self._scaling, 1, columns)
         if status in (None, Status.STAGNATED) and normal.factor():
-            is_met = normal.is_wide and self._meet_every_row()
-            status = Status.CONVERGED if is_met else self._run(normal, normal.noise)
-            method = "factors"
+            method, status = "factors", Status.CONVERGED
+            if not (normal.is_wide and self._meet_every_row(0 * b)):
+                status = self._run(normal, normal.gain)
+                if normal.is_wide:  # Its two solves let some of the null space into x.
+                    self._meet_every_row(self._latest.r)
         elif status is None:  # There was no room for factors after all.
             status = self._run(self._scaling)
         last = self._latest
@@ -72,26 +78,29 @@ class LeastSquares:
         )
         return last.x, (status, self._monitor.steps, residual, optimality, method)
 
-    def _meet_every_row(self) -> bool:
-        """Refine a wide system's solution, if it has one. The rows' scales then do not matter."""
+    def _meet_every_row(self, r: Array) -> bool:
+        """Refine a wide system's shortest `x` with the residual `r`, if there is one.
+
+        The rows' scales then do not matter.
+        """
         best = self._measure(0 * self._latest.x)
-        while best.misfit and not self._monitor.is_spent:
-            self._monitor.step(best.misfit / self._b_norm)
-            now = self._measure(best.x + self._normal.shortest(best.r))
-            if not now.misfit < best.misfit / 2:
+        while (miss := self._norm(best.r - r)) and not self._monitor.is_spent:
+            self._monitor.step(miss / self._b_norm)
+            now = self._measure(best.x + self._normal.shortest(best.r - r))
+            if not self._norm(now.r - r) < miss / 2:
                 break
             best = now
-        if is_met := best.misfit <= self._rtol * self._b_norm + math.ulp(1) * best.size:
+        if is_met := miss <= self._goal * (self._b_norm + best.size):
             self._latest = best
         return is_met
 
-    def _run(self, P: Action, noise: float = 0, columns: int = 0) -> Status | None:
-        """Go on from the latest iterate. `P` may magnify a gradient's rounding to `noise`.
+    def _run(self, P: Action, gain: float = 1, columns: int = 0) -> Status | None:
+        """Go on from the latest iterate. `P` may magnify a gradient's rounding by `gain`.
 
         None means that factors for so many `columns` would pay.
         """
         while (start := self._latest).slope:
-            status = self._iterate(P, x := copy_of(start.x), noise, columns)
+            status = self._iterate(P, x := copy_of(start.x), gain, columns)
             if not math.isfinite((now := self._measure(x)).slope):
                 return Status.NON_FINITE
             self._latest = now
@@ -102,21 +111,26 @@ class LeastSquares:
                 return Status.STAGNATED
         return Status.CONVERGED
 
-    def _iterate(self, P: Action, x: Array, noise: float, columns: int) -> Status | None:
+    def _iterate(self, P: Action, x: Array, gain: float, columns: int) -> Status | None:
         """Improve `x` until LSMR's estimates say that it will do."""
         monitor = self._monitor
         if monitor.is_spent:
             return Status.ITERATION_LIMIT
-        before, then = 1.0, monitor.steps
-        for residual, gradient in lsmr(self._A, self._damp, P, x, self._latest):
-            monitor.step(error := min(gradient / (residual or 1), residual / self._b_norm))
-            if not error > self._rtol:
+        noise, goal = gain * self._A.noise, max(monitor.rtol, gain * self._least)
+        before, then, safe = 1.0, monitor.steps, None
+        for misfit, gradient, singular_value in lsmr(self._A, self._damp, P, x, self._latest):
+            optimality, residual = gradient / (misfit or 1), misfit / self._b_norm
+            monitor.step(error := min(optimality, residual))
+            if safe is not None and (singular_value < noise or self._is_spoilt(x)):
+                x[...] = safe
                 break
-            if gradient <= noise * residual and self._passes(self._measure(x)):
+            if not (optimality > goal and residual > self._goal):
                 break
             if monitor.is_spent:
                 return Status.ITERATION_LIMIT
-            if (count := monitor.steps - then) >= max(then // 8, _FEWEST_STEPS):
+            if optimality <= noise:
+                safe = copy_of(x) if safe is None else safe
+            elif (count := monitor.steps - then) >= max(then // 8, _FEWEST_STEPS):
                 if self._is_spoilt(x):
                     return Status.PRECISION_LIMIT
                 if columns and self._factors_pay(error, math.log(before / error) / count, columns):
@@ -128,7 +142,8 @@ class LeastSquares:
         """An `x` that has blown up cannot excuse a gradient that is large beside `b`."""
         rounding, b = max(self._A.noise, rounding_for(self._A.asymmetry)), self._b_norm
         floor = min(rounding * (b + at.size), rounding**0.5 * b)
-        return at.slope <= max(self._rtol * at.misfit, floor) or at.misfit <= self._rtol * b
+        rtol = max(self._goal, self._A.noise)
+        return at.slope <= max(rtol * at.misfit, floor) or at.misfit <= rtol * b
 
     def _is_spoilt(self, x: Array) -> bool:
         """Whether `x` is so large that the caller's type cannot hold the fit."""
@@ -140,7 +155,7 @@ class LeastSquares:
         (m, n), speeds, steps = self._A.shape, self._A.backend.speeds, self._monitor.steps
         moved = (3 * self._A.work + 5 * m + 18 * n) * double_of(self._given).itemsize
         step_seconds = 25 * speeds.call_seconds + moved / speeds.bytes_per_second
-        to_come = min(math.log(error / self._rtol) / rate if rate > 0 else math.inf, _TRIAL * steps)
+        to_come = min(math.log(error / self._goal) / rate if rate > 0 else math.inf, _TRIAL * steps)
         return self._normal.costs_under(step_seconds * (columns * (to_come + steps) - steps))
 
     def _measure(self, x: Array) -> Iterate:

@@ -32,9 +32,11 @@ class Iterate(NamedTuple):
 
 def lsmr(
     A: Rectangular, damp: float, P: Action, x: Array, start: Iterate
-) -> Iterator[tuple[float, float]]:
-    """Improve `x`, a copy of `start.x`. Each step yields the misfit and the gradient's `P`-norm.
+) -> Iterator[tuple[float, float, float]]:
+    """Improve `x`, a copy of `start.x`.
 
+    Each step yields the misfit, the gradient's `P`-norm, and about the least singular value of
+    `A √P` that the run has met. The last is as in LSQR's estimate of the condition number.
     `u` and `w` are the two parts of the left vector, of norm `beta`. `p` is `alpha P⁻¹ v`.
     """
     backend, axpby = A.backend, A.backend.axpby
@@ -51,6 +53,7 @@ def lsmr(
     axpby(h, (1, v))
     zeta_bar, phi_bar, residual = alpha * beta, beta, beta
     alpha_bar, rho, rho_bar, c_bar, s_bar = alpha, 1.0, 1.0, 1.0, 0.0
+    h_norm, inverse_norm = 1.0, 0.0
     while alpha > 0:
         # β u = A v − α u
         squares = axpby(u, (1, A.multiply(v[0])[None]), (-alpha / beta, u), norm=True)
@@ -74,7 +77,8 @@ def lsmr(
         axpby(h_bar, (1, h), (-theta_bar * rho / old_rho / old_rho_bar, h_bar))
         axpby(x, (1, x), (zeta / rho / rho_bar, h_bar))
         axpby(h, (1, v), (-theta / rho, h))
+        inverse_norm, h_norm = hypot(inverse_norm, h_norm / rho), hypot(1, theta / rho * h_norm)
         # r is s̄² of the last one and c̄² of LSQR's, which has the norm φ̄ and is the least of all.
         phi_bar *= beta / rho
         residual = sqrt(s_bar**4 * residual**2 + (1 - s_bar**4) * phi_bar**2)
-        yield residual, abs(zeta_bar)
+        yield residual, abs(zeta_bar), 1 / inverse_norm

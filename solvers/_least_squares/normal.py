@@ -37,8 +37,8 @@ class NormalEquations:
         self._A, self._shift = A, max(_SHIFT, A.noise)
         self._diagonal = damp**2 + self._shift * squares
         self.is_wide = A.is_wide and not damp
-        self.noise = A.noise / (1 if self.is_wide else self._shift**0.5)
-        """What the rounding of `Aᴴ r` may come to in the factors' norm, for `r` of norm 1."""
+        self.gain = 1 if self.is_wide else self._shift**-0.5
+        """By how much the factors' norm may magnify the rounding of `Aᴴ r`."""
         self.factors: Factors | None = None
         if A.gram is not None and A.is_wide == self.is_wide:
             gram, A.gram = A.gram, None

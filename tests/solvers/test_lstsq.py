@@ -55,7 +55,7 @@ def test_a_deficient_rank(shape, is_consistent, method, rng):
     assert_near(A @ x, A @ shortest)
     assert x[3] == 0
     if shape[0] < shape[1]:
-        assert_near(x, shortest, 1e-5)
+        assert_near(x, shortest, 1e-10)
     assert np.linalg.norm(x) < 3 * np.linalg.norm(shortest)
 
 
@@ -75,11 +75,20 @@ def test_units_do_not_matter(wrap, factor, rng):
     assert_near(result.x * units, lapack(A, b))
 
 
-@pytest.mark.parametrize("condition", [1e4, 1e7, 1e9])
-def test_the_condition_number_is_not_squared(condition, rng):
+@pytest.mark.parametrize("condition", [1e4, 1e8, 1e12, 1e13])
+@pytest.mark.parametrize("small", [1, 19])
+def test_the_error_is_within_that_of_a_stable_method(condition, small, method, rng):
     U, V = (np.linalg.qr(draw(rng, (size, 20)))[0] for size in (50, 20))
-    A, x = sp.csr_array(U * np.geomspace(1, 1 / condition, 20) @ V), draw(rng, 20)
-    assert_near(sk.lstsq(A, A @ x).x, x, max(1e-6, 1e-14 * condition))
+    values = np.r_[np.linspace(1, 0.5, 19 - small), np.geomspace(1, 1 / condition, small + 1)]
+    A, x = sp.csr_array(U * values @ V), draw(rng, 20)
+    assert_near(sk.lstsq(A, A @ x).x, x, 4e-16 * condition)
+
+
+def test_long_sums_do_not_hide_a_small_singular_value(method, rng):
+    t, x = draw(rng, (2, 100_000)), np.array([1.0, 2, 3])
+    A = sp.csr_array(np.c_[np.ones(100_000), t[0], t[0] + 1e-9 * t[1]])
+    b = A @ x + 1e-5 * draw(rng, 100_000)
+    assert_near(sk.lstsq(A, b).x, lapack(A, b), 1e-3)
 
 
 @pytest.mark.parametrize("shape", [(50, 20), (20, 20), (20, 50)])
