@@ -48,9 +48,13 @@ class Triplets(Problem, Transform):
 
     def method(self) -> Method:
         """Lanczos, unless its basis would fill the space."""
-        is_slow = isinstance(self._A, StreamedRectangular) and self._at_once >= _STREAMED_WIDTH
-        for width in (_STREAMED_WIDTH, _WIDTH) if is_slow else (_WIDTH,):
-            if has_room(self.space.n, self.wanted.k, width):
+        k, is_streamed = self.wanted.k, isinstance(self._A, StreamedRectangular)
+        # Columns beyond k save few steps. One value needs no second column to show its copies.
+        widths = [_WIDTH if is_streamed or k > _WIDTH else _WIDTH // 2 if k > 1 else 1]
+        if is_streamed and self._at_once >= _STREAMED_WIDTH:
+            widths.insert(0, _STREAMED_WIDTH)
+        for width in widths:
+            if has_room(self.space.n, k, width):
                 return Lanczos(self, width)
         return Dense(self.space, self.apply, self.wanted)
 

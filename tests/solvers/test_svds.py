@@ -50,9 +50,12 @@ def test_more_values_than_the_rank(rank, shape, rng):
     assert result.residuals.max() <= 1e-8
 
 
-def test_a_value_that_is_repeated_more_often_than_a_block_is_wide():
-    A = sp.block_diag([laplacian(12)[:, :11]] * 19)
-    assert_triplets(sk.svds(A, 22), A.toarray())
+@pytest.mark.parametrize("k", [1, 2, 7, 22])
+def test_a_value_that_is_repeated_more_often_than_a_block_is_wide(k):
+    A = sp.block_diag([laplacian(12)[:, :11]] * (19 if k > 7 else 6))
+    result = sk.svds(A, k)
+    assert_triplets(result, A.toarray())
+    assert result.method == "lanczos"
 
 
 def test_a_huge_value_does_not_hide_the_copies_of_a_small_one():
