@@ -9,7 +9,6 @@ from sparsekit._core.memory import require_memory
 from sparsekit.kernels.arrays import Array
 
 from .._monitor import Monitor
-from .._result import Status
 from .driver import Method, Pairs
 from .lanczos import Transform
 from .space import INDEFINITE_M, Space
@@ -35,7 +34,7 @@ class Dense(Method):
         self._space, self._multiply, self.wanted, self._inverse = space, multiply, wanted, inverse
         self._unknowns = np.arange(space.n) if unknowns is None else unknowns
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, bool]:
         space, inverse, known = self._space, self._inverse, len(locked.values)
         nbytes = 6 * len(self._unknowns) * space.n * space.dtype.itemsize
         require_memory(nbytes, f"a dense problem of {space.n:,} unknowns", "ask for a smaller k")
@@ -60,7 +59,7 @@ class Dense(Method):
         best = wanted.best(np.concatenate([others, theta]))
         # The images of the vectors are one step of inverse iteration better.
         found = space.combined(images if inverse else V, S[:, best[best >= known] - known])
-        return found, Status.CONVERGED
+        return found, True
 
     def _weighted(self, vectors: Array) -> Array:
         return self._space.image(self._space.M, vectors)

@@ -78,19 +78,11 @@ class Method(ABC):
     count_below: Counter | None = None
 
     @abstractmethod
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
-        """Vectors that the `locked` ones lack, and how the run ended by its own estimates."""
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, bool]:
+        """Vectors that the `locked` ones lack, and whether its own estimates have converged."""
 
 
-class Outcome(NamedTuple):
-    """Where a search ended."""
-
-    pairs: Pairs
-    status: Status
-    method: str
-
-
-def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
+def search(problem: Problem, method: Method, monitor: Monitor) -> tuple[Pairs, Status]:
     """Run `method`, lock the pairs that pass, and run it again for any that fail or are missing.
 
     A later run works beside the locked vectors. So it finds further copies of an eigenvalue, and
@@ -100,14 +92,14 @@ def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
     pairs = locked = Pairs(np.empty(0), space.empty(0), np.empty(0), np.empty(0))
     while True:
         try:
-            found, status = method.run(locked, rtol, monitor)
+            found, has_converged = method.run(locked, rtol, monitor)
             if len(found):
                 vectors = space.join(locked.vectors, found) if len(locked.values) else found
                 pairs = problem.extract(vectors, method.wanted)
         except SearchError as error:
-            return Outcome(pairs, error.status, method.name)
-        if status is not Status.CONVERGED:
-            return Outcome(pairs, status, method.name)
+            return pairs, error.status
+        if not has_converged:
+            return pairs, Status.ITERATION_LIMIT if monitor.is_spent else Status.STAGNATED
         targets = problem.targets(pairs, monitor.rtol)
         passed = np.flatnonzero(pairs.residuals <= targets)
         has_gained = len(passed) > len(locked.values)
@@ -117,10 +109,10 @@ def search(problem: Problem, method: Method, monitor: Monitor) -> Outcome:
             if is_short is None:
                 is_short = has_gained and _may_be_short(pairs.values, targets, method.width)
             if not (is_short and has_gained):
-                return Outcome(pairs, Status.STAGNATED if is_short else status, method.name)
+                return pairs, Status.STAGNATED if is_short else Status.CONVERGED
         elif not has_gained:
             if rtol < EPS:
-                return Outcome(pairs, Status.STAGNATED, method.name)
+                return pairs, Status.STAGNATED
             rtol *= 1e-4  # The method's estimates were too kind.
         values, vectors, residuals, sizes, _ = pairs
         locked = Pairs(

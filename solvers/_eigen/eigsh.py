@@ -129,8 +129,9 @@ def eigsh(
         if status is Status.CONVERGED and (abs(values) > pencil.infinite).any():
             raise ValueError(_INFINITE)
         values = values.astype(np.finfo(pencil.given).dtype)
-        rows = pencil.normalised(pencil.space.take(pairs.vectors, order))
-        rows *= phases(rows)[:, None]
+        rows = backend.fetch(pencil.space.take(pairs.vectors, order))
+        # Of length 1 in the inner product of the caller's own M.
+        rows *= phases(rows)[:, None] * 2.0 ** (pencil.mass_power / 2)
         residuals = pencil.relative_residuals(pairs)[order]
     vectors = rows.astype(pencil.given, copy=False).T
     return EigenResult(residuals, status, monitor.steps, method, values, vectors)._checked(check)

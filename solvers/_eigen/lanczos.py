@@ -12,7 +12,6 @@ import numpy as np
 from sparsekit.kernels.arrays import Array
 
 from .._monitor import Monitor
-from .._result import Status
 from .driver import Counter, Method, Pairs, Problem, resolution
 from .space import EPS
 from .wanted import Wanted
@@ -70,7 +69,7 @@ class Lanczos(Method):
         self.wanted, self.width, self._patience = transform.wanted, width, patience
         self._transform, self.count_below = transform, transform.count_below
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, bool]:
         op, space, b = self._transform, self._transform.space, int(self.width)
         known, most = op.theta(locked.values), basis_size(self.wanted.k, b)
         whole, first = space.empty(len(known) + most + b), len(known)
@@ -106,9 +105,7 @@ class Lanczos(Method):
                 # One more step of inverse iteration comes free, and tames the true residual.
                 more = tails[:, best] / theta[best] if op.is_inverse else tails[:0, best]
                 weights = np.vstack([S[:, best], more])
-                stop = Status.ITERATION_LIMIT if monitor.is_spent else Status.STAGNATED
-                found = space.combined(V[: len(weights)], weights)
-                return found, Status.CONVERGED if is_done else stop
+                return space.combined(V[: len(weights)], weights), bool(is_done)
             if is_full:
                 kept = np.union1d(needed, order[: count + (j - count) * 2 // 5])
                 space.backend.combine(V[: len(kept)], V[:j], S[:, kept])

@@ -12,7 +12,6 @@ import numpy as np
 from sparsekit.kernels.arrays import Array
 
 from .._monitor import Monitor
-from .._result import Status
 from .._systems.base import Action
 from .driver import AIM, Method, Pairs, resolution
 from .pencil import Pencil
@@ -47,7 +46,7 @@ class Lobpcg(Method):
         self._pencil, self._sign = pencil, sign
         self._precondition, self._patience = precondition, patience
 
-    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, Status]:
+    def run(self, locked: Pairs, rtol: float, monitor: Monitor) -> tuple[Array, bool]:
         pencil, space, k, sign = self._pencil, self._pencil.space, self.wanted.k, self._sign
         m, backend = block_size(k), space.backend
         # S holds X, P and W in turn. R holds images, and then residuals.
@@ -77,10 +76,9 @@ class Lobpcg(Method):
             worst = misses[:k].max()
             record, stalled = (worst, 0) if worst < record / 2 else (record, stalled + 1)
             passes = (residuals <= pencil.targets(pairs, rtol))[:k].all()
-            if worst <= 1 or (passes and stalled >= _POLISHING):
-                return X[:k], Status.CONVERGED
-            if monitor.is_spent or monitor.steps >= last or stalled > _STALLING:
-                return X[:k], Status.ITERATION_LIMIT if monitor.is_spent else Status.STAGNATED
+            is_done = bool(worst <= 1 or (passes and stalled >= _POLISHING))
+            if is_done or monitor.is_spent or monitor.steps >= last or stalled > _STALLING:
+                return X[:k], is_done
             monitor.step(float(pencil.relative_residuals(pairs)[:k].max()))
 
             active = np.flatnonzero(misses > 1)

@@ -87,11 +87,6 @@ class Pencil(Problem):
         sizes += np.minimum(abs(values).max() - abs(values), _MOST_EXCUSED * sizes)
         return Pairs(values, vectors, residuals, sizes)
 
-    def normalised(self, vectors: Array) -> np.ndarray:
-        """Host rows of length 1 in the inner product of the caller's own `M`."""
-        rows = self.space.backend.fetch(vectors)
-        return rows * 2.0 ** (self.mass_power / 2) if self.mass_power else rows
-
     @cached_property
     def sign(self) -> int:
         """That of the diagonal, if it could be that of a semi-definite matrix, and otherwise 0."""

@@ -17,7 +17,7 @@ from .._result import Status
 from .._systems.base import Action, System
 from ..preconditioners import Multigrid, Preconditioner
 from .dense import Dense
-from .driver import Method, Outcome, search
+from .driver import Method, Pairs, search
 from .lanczos import Lanczos, basis_size, has_room
 from .lobpcg import Lobpcg, block_size
 from .pencil import Pencil
@@ -42,27 +42,25 @@ class Policy:
     def __init__(self, pencil: Pencil, wanted: Wanted, preconditioner: Any) -> None:
         self._pencil, self._wanted, self._space = pencil, wanted, pencil.space
         self._survey, self._preconditioner = Survey(pencil.system, None), preconditioner
-        self._outcome: Outcome | None = None
+        self._values = np.empty(0)
+        """Those that the last method reached."""
         most = _SMALL_WITHOUT_ENTRIES if wanted.inverted and not pencil.has_entries else _SMALL
         n = len(pencil.with_mass)
         self.is_dense = n <= most or not has_room(n, wanted.k, _SOLVE_WIDTH)
 
-    def solve(self, monitor: Monitor) -> Outcome:
-        """The first outcome that is final, or else the last."""
+    def solve(self, monitor: Monitor) -> tuple[Pairs, Status, str]:
+        """The pairs, status and name of the first method whose outcome is final, or of the last."""
+        pencil, wanted = self._pencil, self._wanted
         for method in self._dense_methods() if self.is_dense else self._methods():
-            self._outcome = outcome = self._vetted(method, monitor)
-            if outcome.status is not Status.STAGNATED or monitor.is_spent:
+            pairs, status = search(pencil, method, monitor)
+            self._values = pairs.values
+            if status is Status.CONVERGED and wanted.inverted and not method.wanted.inverted:
+                # An end of the spectrum is nearest to sigma only if it stops short of that.
+                beyond = pencil.sign * (wanted.sigma - pairs.values) > pencil.rounding * pairs.sizes
+                status = Status.STAGNATED if beyond.any() else status
+            if status is not Status.STAGNATED or monitor.is_spent:
                 break
-        return outcome
-
-    def _vetted(self, method: Method, monitor: Monitor) -> Outcome:
-        """An end of the spectrum is nearest to `sigma` only if it stops short of that."""
-        outcome, wanted = search(self._pencil, method, monitor), self._wanted
-        if outcome.status is Status.CONVERGED and wanted.inverted and not method.wanted.inverted:
-            beyond = self._pencil.sign * (wanted.sigma - outcome.pairs.values)
-            if (beyond > self._pencil.rounding * outcome.pairs.sizes).any():
-                return outcome._replace(status=Status.STAGNATED)
-        return outcome
+        return pairs, status, method.name
 
     def _dense_methods(self) -> Iterator[Method]:
         pencil = self._pencil
@@ -134,10 +132,9 @@ class Policy:
 
     def _edge(self) -> tuple[float, float] | None:
         """A guess at the wanted end of the spectrum, and a step outwards from it."""
-        pencil, wanted = self._pencil, self._wanted
+        pencil, wanted, values = self._pencil, self._wanted, self._values
         if pencil.sign and wanted.is_end(pencil.sign):
             return 0.0, -pencil.sign * NUDGE * pencil.least
-        values = self._outcome.pairs.values if self._outcome else np.empty(0)
         sides = np.unique(np.sign(values - wanted.sigma))
         if wanted.which == "BE" or not len(sides) or (wanted.which == "LM" and len(sides) > 1):
             return None

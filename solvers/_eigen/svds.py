@@ -81,7 +81,7 @@ def svds(
         if isinstance(matrix, StreamedRectangular) and matrix.can_square:
             problems.insert(0, SquaredTriplets(matrix, backend, means, k, monitor.rtol))
         for problem in problems:
-            pairs, status, name = search(problem, problem.method(), monitor)
+            pairs, status = search(problem, method := problem.method(), monitor)
             if status is Status.CONVERGED or (monitor.is_spent and len(pairs.values)):
                 break
         residuals = problem.relative_residuals(pairs)
@@ -92,4 +92,4 @@ def svds(
     left *= turns
     right *= turns
     U, Vh = left.astype(matrix.given, copy=False).T, right.astype(matrix.given, copy=False).conj()
-    return SvdResult(residuals, status, monitor.steps, name, U, s, Vh, mean)._checked(check)
+    return SvdResult(residuals, status, monitor.steps, method.name, U, s, Vh, mean)._checked(check)

@@ -1,7 +1,7 @@
 """Products with a view, and its moments, each in one pass."""
 
 from contextlib import closing
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -29,16 +29,13 @@ class Moments(NamedTuple):
     squares: Array
 
 
-def multiply(view: View, x: Array, order: Literal["C", "F"] = "C") -> Array:
-    """`A x`, in the given `order` if its rows are those of the files."""
+def multiply(view: View, x: Array) -> Array:
+    """`A x`."""
     dtype = np.result_type(view.dtype, x.dtype, np.float32 if x.dtype.kind == "f" else bool)
     shape = (view.shape[0], *x.shape[1:])
     require_memory(int(np.prod(shape, dtype=float)) * dtype.itemsize, f"a product of shape {shape}")
-    axes = {tile.axis for tile in view.tiles}
-    x, out = (
-        for_kernels(x, dtype) if 0 in axes else x,
-        np.zeros(shape, dtype, "C" if 1 in axes else order),
-    )
+    x = for_kernels(x, dtype) if any(not tile.axis for tile in view.tiles) else x
+    out = np.zeros(shape, dtype)
 
     def add(out: Array, piece: Piece) -> None:
         source, target = (
