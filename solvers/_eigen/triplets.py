@@ -18,7 +18,7 @@ from sparsekit.kernels.arrays import Array
 from sparsekit.kernels.optional import BlockBackend
 
 from .._result import Status
-from .._rows import adopted, namespace
+from .._rows import namespace
 from .._scaling import norm
 from .._systems.rectangular import Rectangular, StreamedRectangular
 from .dense import Dense
@@ -131,7 +131,7 @@ class SquaredTriplets(Triplets):
         if not self._squaring_error() < self._rtol * s[-1] ** 2:
             raise SearchError(Status.STAGNATED)
         U, backs = self._in_one_pass(cast(space.backend.fetch(V).T / s, space.dtype))
-        residuals = space.misses(adopted(space.backend, backs.T, space.dtype), s, V)
+        residuals = space.misses(space.backend.adopt(cast(backs.T, space.dtype)), s, V)
         return Pairs(s, V, residuals, np.full(len(s), self._size), U)
 
     def _in_one_pass(self, dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

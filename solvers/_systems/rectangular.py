@@ -160,7 +160,8 @@ class HostRectangular(Rectangular):
         if dense.dtype != self.dtype:  # A real operator need not take complex vectors.
             return self._product(side, dense.real) + 1j * self._product(side, dense.imag)
         rows = self._products[side](np.atleast_2d(dense.T))
-        return scale_by(cast(rows.T if dense.ndim > 1 else rows[0], self.dtype), self.power)
+        product: np.ndarray = cast(rows.T if dense.ndim > 1 else rows[0], self.dtype)
+        return scale_by(product, self.power)
 
     def _try_out(self) -> None:
         """Learn the scale, and refuse a false adjoint, which would make the verdict false too."""

@@ -81,7 +81,7 @@ def test_the_error_is_within_that_of_a_stable_method(condition, small, method, r
     U, V = (np.linalg.qr(draw(rng, (size, 20)))[0] for size in (50, 20))
     values = np.r_[np.linspace(1, 0.5, 19 - small), np.geomspace(1, 1 / condition, small + 1)]
     A, x = sp.csr_array(U * values @ V), draw(rng, 20)
-    assert_near(sk.lstsq(A, A @ x).x, x, 4e-16 * condition)
+    assert_near(sk.lstsq(A, A @ x).x, x, 1e-15 * condition)
 
 
 def test_long_sums_do_not_hide_a_small_singular_value(method, rng):

@@ -95,7 +95,9 @@ def test_failure_and_bad_input(rng):
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs Triton")
-@pytest.mark.parametrize(("shape", "dtype"), [((101, 91), np.float64), ((7, 30), np.complex128)])
-def test_on_cuda(shape, dtype, rng):
+@pytest.mark.parametrize(
+    ("shape", "dtype", "k"), [((101, 91), "d", 2), ((50, 45), "d", 1), ((7, 30), "D", 2)]
+)
+def test_on_cuda(shape, dtype, k, rng):
     A = sp.diags_array(0.5 ** np.arange(shape[0])) @ data(rng, *shape, dtype)
-    assert_triplets(sk.svds(A, 2, center=True, device="cuda"), A.toarray() - A.mean(0))
+    assert_triplets(sk.svds(A, k, center=True, device="cuda"), A.toarray() - A.mean(0))
