@@ -85,7 +85,7 @@ def spmv_for(scaled: bool, prefetches: bool) -> Callable[..., None]:
 def small_spmv(data: Buffer, indices: Buffer, indptr: Buffer, x: Buffer, out: Buffer) -> None:
     """`spmv` for one task and one vector. Its few, flat arguments make it much quicker to call."""
     (values, columns, starts), (source, target) = raw((data, indices, indptr)), raw((x, out))
-    stop = 0
+    stop = np.int64(0)
     for row in range(len(out)):
         entry, stop, result = stop, np.int64(starts[row + 1]), zero(target)
         if stop < entry or stop > len(indices):
