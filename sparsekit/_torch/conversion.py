@@ -1,6 +1,6 @@
 """Between SciPy's sparse arrays and torch's sparse tensors."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
@@ -11,6 +11,41 @@ from sparsekit.kernels.runtime.torch_internals import coo_entries
 
 from .._core.extras import require
 from .._core.validation import check_structure
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Parts(NamedTuple):
+    """A sparse tensor's arrays as they are stored, with the index `tables` in SciPy's order."""
+
+    format: str
+    tables: list["Tensor"]
+    values: "Tensor"
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: "Tensor") -> Self:
+        """The values keep their gradient, unless the tensor is uncoalesced."""
+        format, shape = type_name(tensor.layout).removeprefix("sparse_"), tuple(tensor.shape)
+        if format in ("csr", "bsr"):
+            tables = [tensor.col_indices(), tensor.crow_indices()]
+        elif format in ("csc", "bsc"):
+            tables = [tensor.row_indices(), tensor.ccol_indices()]
+        elif tensor.is_coalesced():
+            tables = list(tensor.indices())
+        else:
+            values, indices = coo_entries(tensor)
+            return cls(format, list(indices), values, shape)
+        return cls(format, tables, tensor.values(), shape)
+
+    def to_scipy(self) -> Any:
+        """One matrix that is not BSC as a valid SciPy array, on the same memory where possible."""
+        data, *tables = (array.numpy(force=True) for array in (self.values, *self.tables))
+        arrays = (data, tuple(tables)) if self.format == "coo" else (data, *tables)
+        matrix = getattr(scipy.sparse, f"{self.format}_array")(arrays, shape=self.shape)
+        check_structure(matrix)
+        return matrix
 
 
 @making_valid_sparse_tensors()
@@ -49,19 +84,4 @@ def from_tensor(tensor: Any) -> Any:
     if tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4:
         raise TypeError(f"the tensor is {tensor.dtype}, which SciPy cannot hold; use .float()")
     tensor = tensor.detach()
-    if layout == "bsc":
-        return from_tensor(tensor.t()).T
-    if layout == "coo":
-        values, coordinates = map(_host, coo_entries(tensor))
-        arrays = values, tuple(coordinates)
-    elif layout == "csc":
-        arrays = tuple(map(_host, (tensor.values(), tensor.row_indices(), tensor.ccol_indices())))
-    else:
-        arrays = tuple(map(_host, (tensor.values(), tensor.col_indices(), tensor.crow_indices())))
-    matrix = getattr(scipy.sparse, f"{layout}_array")(arrays, shape=tuple(tensor.shape))
-    check_structure(matrix)
-    return matrix
-
-
-def _host(tensor: Any) -> Any:
-    return tensor.numpy(force=True)
+    return from_tensor(tensor.t()).T if layout == "bsc" else Parts.of(tensor).to_scipy()

@@ -215,3 +215,13 @@ def test_an_operator_follows_an_uncoalesced_leaf_through_training(device):
         with torch.no_grad():
             T.sub_(grad)
     assert op.values.tolist() == [-1, -10, -196, 0, 14]
+
+
+@pytest.mark.parametrize(
+    ("pointers", "columns"), [([0, 1], [2]), ([0, 1], [-1]), ([1, 1], [1]), ([0, 0], [1])], ids=str
+)
+def test_a_bad_index_does_not_reach_the_next_matrix_of_a_batch(pointers, columns):
+    tables = [[0, 1], pointers, [0, 1]], [[0], columns, [1]]
+    T = torch.sparse_csr_tensor(*tables, torch.ones(3, 1), (3, 1, 2), check_invariants=False)
+    with pytest.raises(ValueError, match="out of range"):
+        sk.spmv(T, torch.ones(2))

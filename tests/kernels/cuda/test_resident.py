@@ -127,7 +127,7 @@ def test_a_preconditioner_made_on_the_device_serves_the_host(rng):
 def stays(monkeypatch):
     """Reading a tensor or a packed matrix on the host fails. CPU tensors may pass for CUDA."""
     monkeypatch.setattr(sparse_tensors, "get_backend", lambda _: get_backend("cuda"))
-    monkeypatch.setattr(sparse_tensors, "_host", None)
+    monkeypatch.setattr(sparse_tensors.Parts, "to_scipy", None)
     monkeypatch.setattr(CudaMatrix, "unpack", None)
 
 
