@@ -101,19 +101,15 @@ class _Format:
             return self.T @ other if other.ndim < 2 else (self.T @ other.mT).mT
         return super().__rmatmul__(other)  # type: ignore[misc]
 
-    # SciPy sends every product with a dense operand through these two.
-
     def _matmul_vector(self, other: np.ndarray) -> Any:
-        if self.ndim == 2 and other.dtype.kind in "biufc":
-            return host_product(self, self._promoted(other))
+        if self.ndim == 2 and other.ndim < 3 and other.dtype.kind in "biufc":
+            return host_product(self, np.asarray(other, product_dtype(self.dtype, other.dtype)))
         check_structure(self)
-        return super()._matmul_vector(other)  # type: ignore[misc]
+        scipys: Any = super()
+        return (scipys._matmul_vector if other.ndim == 1 else scipys._matmul_multivector)(other)
 
-    def _matmul_multivector(self, other: np.ndarray) -> Any:
-        if self.ndim == other.ndim == 2 and other.dtype.kind in "biufc":
-            return host_product(self, self._promoted(other))
-        check_structure(self)
-        return super()._matmul_multivector(other)  # type: ignore[misc]
+    # SciPy sends every product with a dense operand through these two.
+    _matmul_multivector = _matmul_vector
 
     def _matmul_sparse(self, other: Any) -> Any:
         if self.format in ("csr", "csc") and is_worth_threads(self, other):
@@ -123,9 +119,6 @@ class _Format:
         for factor in self, other:  # SciPy trusts the indices.
             check_structure(factor)
         return super()._matmul_sparse(other)  # type: ignore[misc]
-
-    def _promoted(self, dense: np.ndarray) -> np.ndarray:
-        return np.asarray(dense, product_dtype(self.dtype, dense.dtype))
 
     # SciPy builds its results through these four, which keeps them in the family.
     _csr_container = property(lambda _: CSRMatrix)

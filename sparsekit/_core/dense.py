@@ -68,7 +68,7 @@ def is_compiling() -> bool:
 
 
 def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Have `torch.compile` break its graph at `function` and not trace it."""
+    """Keep `torch.compile` from tracing `function`. Its own decorator takes seconds to import."""
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result:

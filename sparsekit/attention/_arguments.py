@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sparsekit.kernels.masks import Integers
 
 from .._core.arguments import checked_matrix
+from .._core.dense import check_dense
 from .._core.operator import Operator
 
 _MOST_BLOCK_SIZE = 4096
@@ -112,6 +113,16 @@ def nonzeros(name: str, matrix: Any) -> tuple[tuple[int, int], Integers, Integer
     summed = matrix.copy().tocsr()
     summed.sum_duplicates()
     return summed.shape, *summed.nonzero()
+
+
+def check_tensors(**named: object) -> None:
+    for name, tensor in named.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}; expected a tensor. "
+                f"Use torch.as_tensor({name})"
+            )
+        check_dense(name, tensor)
 
 
 def autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -9,9 +9,9 @@ from torch import Size, Tensor
 
 from sparsekit.kernels.runtime.torch_internals import may_have_tangents
 
-from .._core.dense import check_dense, is_traced
+from .._core.dense import is_traced
 from . import _ops
-from ._arguments import autocast
+from ._arguments import autocast, check_tensors
 from ._mask import BlockMask
 
 
@@ -96,7 +96,7 @@ def block_sparse_attention(
     """
     traced = is_traced(q, k, v)
     if traced or may_have_tangents() or not q.layout == k.layout == v.layout == torch.strided:
-        _check_dense(q, k, v)
+        check_tensors(q=q, k=k, v=v)
     if not q.device == k.device == v.device:
         raise ValueError(
             f"q, k and v are on {q.device}, {k.device} and {v.device}; move them to one device"
@@ -111,15 +111,6 @@ def block_sparse_attention(
     attend = _ops.attention if traced else _ops.attend_eagerly
     results: tuple[Tensor, Tensor] = attend(q, k, v, mask._handle, scale, _device_name(device, q))
     return results if return_lse else results[0]
-
-
-def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, tensor in ("q", q), ("k", k), ("v", v):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{name} is a {type(tensor).__name__}; expected a tensor. Use torch.as_tensor"
-            )
-        check_dense(name, tensor)
 
 
 def _check_shapes(q: Size, k: Size, v: Size, mask: BlockMask) -> None:

@@ -1,33 +1,19 @@
 """The class methods that build a `BlockMask` from an array or from a pattern."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 
 from sparsekit.kernels.masks import BandMask, TiledMask, from_elements, from_intervals, grid_of
 
+from .._core.dense import eager
 from . import _arguments, _patterns
 from ._arguments import integer, integers
 
 Length = int | tuple[int, int]
-_Parameters = ParamSpec("_Parameters")
 Mask = TypeVar("Mask")
-
-
-def untraced(build: Callable[_Parameters, Mask]) -> Callable[_Parameters, Mask]:
-    """Keep `torch.compile` from tracing NumPy code. Its own decorator takes seconds to import."""
-
-    @wraps(build)
-    def call(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> Mask:
-        run: Any = torch.compiler.disable(build) if torch.compiler.is_compiling() else build
-        mask: Mask = run(*arguments, **named)
-        return mask
-
-    return call
 
 
 class Constructors(ABC, Generic[Mask]):
@@ -40,7 +26,7 @@ class Constructors(ABC, Generic[Mask]):
     # From arrays
 
     @classmethod
-    @untraced
+    @eager
     def from_dense(cls, element_mask: Any, block_size: int = 128) -> Mask:
         """The mask that ``scaled_dot_product_attention`` takes as a boolean ``attn_mask``.
 
@@ -75,7 +61,7 @@ class Constructors(ABC, Generic[Mask]):
         )
 
     @classmethod
-    @untraced
+    @eager
     def from_blocks(
         cls, block_layout: Any, block_size: int = 128, *, shape: Length | None = None
     ) -> Mask:
@@ -119,7 +105,7 @@ class Constructors(ABC, Generic[Mask]):
         return cls._from_tiles(_patterns.blocks(shape, size, batch * heads, where), batch)
 
     @classmethod
-    @untraced
+    @eager
     def from_sparse(cls, matrix: Any, block_size: int = 128) -> Mask:
         """Keep the elements at which a sparse matrix is not zero, as for attention on a graph.
 
@@ -149,7 +135,7 @@ class Constructors(ABC, Generic[Mask]):
     # Patterns
 
     @classmethod
-    @untraced
+    @eager
     def causal(cls, length: Length, *, offset: int = 0, block_size: int = 128) -> Mask:
         """Each query attends to its own position and to all before it.
 
@@ -178,7 +164,7 @@ class Constructors(ABC, Generic[Mask]):
         return cls._from_tiles(BandMask(shape, size, -shape[0], _arguments.offset(offset) + 1))
 
     @classmethod
-    @untraced
+    @eager
     def sliding_window(
         cls, length: Length, before: int, after: int = 0, *, offset: int = 0, block_size: int = 128
     ) -> Mask:
@@ -207,7 +193,7 @@ class Constructors(ABC, Generic[Mask]):
         return cls._from_tiles(BandMask(shape, size, start, stop))
 
     @classmethod
-    @untraced
+    @eager
     def dilated(
         cls, length: Length, stride: int, *, span: int = 1, offset: int = 0, block_size: int = 128
     ) -> Mask:
@@ -242,7 +228,7 @@ class Constructors(ABC, Generic[Mask]):
         return cls._from_tiles(_patterns.dilated(shape, size, *steps))
 
     @classmethod
-    @untraced
+    @eager
     def global_tokens(
         cls, length: Length, tokens: int | Sequence[int], *, offset: int = 0, block_size: int = 128
     ) -> Mask:
@@ -274,7 +260,7 @@ class Constructors(ABC, Generic[Mask]):
         )
 
     @classmethod
-    @untraced
+    @eager
     def documents(
         cls, lengths: Sequence[int], *, length: int | None = None, block_size: int = 128
     ) -> Mask:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from sparsekit.kernels.masks import FULL, Integers, TiledMask
 
+from .._core.dense import eager
 from . import _display, _patterns
 from ._arguments import integers
-from ._constructors import Constructors, untraced
+from ._constructors import Constructors
 from ._plan import Plan, new_handle
 
 
@@ -83,7 +84,7 @@ class BlockMask(Constructors["BlockMask"]):
     # From other masks
 
     @staticmethod
-    @untraced
+    @eager
     def stack(
         masks: Sequence["BlockMask"], axis: Literal["heads", "batch"] = "heads"
     ) -> "BlockMask":
@@ -121,7 +122,7 @@ class BlockMask(Constructors["BlockMask"]):
         tiled = _patterns.stacked(_aligned(masks, batch, None))
         return BlockMask(tiled.select(items.argsort(kind="stable")), batch)
 
-    @untraced
+    @eager
     def select(
         self, *, batch: Any = None, heads: Any = None, block_rows: Any = None
     ) -> "BlockMask":
@@ -168,7 +169,7 @@ class BlockMask(Constructors["BlockMask"]):
             "and test for one with `is not None`"
         )
 
-    @untraced
+    @eager
     def _combined(self, other: "BlockMask", operation: np.ufunc) -> "BlockMask":
         if not isinstance(other, BlockMask):
             raise TypeError(

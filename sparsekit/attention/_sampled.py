@@ -1,8 +1,8 @@
 """`mm_to_sparse`: chosen blocks of a product, as multi-resolution attention takes them.
 
 The whole batch is one block-diagonal BSR pattern, with the tokens of `b` for its rows and those of
-`a` for its columns. The pattern is data, so it is built inside the two custom operators, where
-`torch.compile` need not follow. Each of them is the other's derivative.
+`a` for its columns. The pattern is data, so it is built inside the custom operator, where
+`torch.compile` need not follow.
 """
 
 from typing import Any, Final
@@ -15,9 +15,8 @@ from torch import Tensor
 from sparsekit.kernels import get_backend
 from sparsekit.kernels.optional import TensorBackend
 
-from .._core.dense import check_dense
 from .._torch.custom_ops import OUTSIDE_GRAPHS, receive, send
-from ._arguments import autocast
+from ._arguments import autocast, check_tensors
 
 _TOKENS: Final = 32
 _INDEX_TYPES: Final = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -60,85 +59,70 @@ def mm_to_sparse(a: Tensor, b: Tensor, indices: Tensor, *, device: object = None
     True
     """
     a, b = _checked(a, b, indices)
-    out: Tensor = _sample(a, b, indices, str(a.device if device is None else device))
+    where = str(a.device if device is None else device)
+    out: Tensor = _contract(a, b, None, indices, a.shape[1], b.shape[1], where)
     return out
 
 
 @torch.library.custom_op("sparsekit::mm_to_sparse", mutates_args=(), tags=OUTSIDE_GRAPHS)
-def _sample(a: Tensor, b: Tensor, indices: Tensor, device: str) -> Tensor:
-    backend, out = get_backend(device), _new_blocks(a, b, indices, device)
-    outline, order = _block_pattern(indices, a.shape[1], b.shape[1])
-    if not (out.numel() and a.numel()):
-        return out.zero_()
-    left, right = (send(backend, _token_rows(factor), 1) for factor in (b, a))
-    samples = backend.require(TensorBackend).pattern_of(outline).sample(left, right)
-    blocks = receive(backend, samples, out.view(1, -1), a).view(-1, _TOKENS**2)
-    torch.index_select(blocks, 0, order.argsort().to(a.device), out=out.view_as(blocks))
-    return out
-
-
-@torch.library.custom_op("sparsekit::sum_sampled_blocks", mutates_args=(), tags=OUTSIDE_GRAPHS)
-def _sum_blocks(
-    blocks: Tensor, factor: Tensor, indices: Tensor, count: int, is_a: bool, device: str
+def _contract(
+    a: Tensor | None,
+    b: Tensor | None,
+    blocks: Tensor | None,
+    indices: Tensor,
+    a_blocks: int,
+    b_blocks: int,
+    device: str,
 ) -> Tensor:
-    """The gradient of `a` if `is_a`, or else of `b`: `count` blocks, from the other `factor`."""
-    backend, out = get_backend(device), _new_factor(blocks, factor, indices, count, is_a, device)
-    if not (out.numel() and blocks.numel()):
+    """The derivative of `sum(blocks * mm_to_sparse(a, b))` by whichever of the three is None.
+
+    That sum is linear in each of them, so this function is its own derivative.
+    """
+    backend, out = get_backend(device), _new_result(a, b, blocks, indices, a_blocks, b_blocks)
+    outline, order = _block_pattern(indices, a_blocks, b_blocks)
+    first, second = (tensor for tensor in (b, a, blocks) if tensor is not None)
+    if not (out.numel() and second.numel()):
         return out.zero_()
-    counts = (count, factor.shape[1]) if is_a else (factor.shape[1], count)
-    outline, order = _block_pattern(indices, *counts)
     pattern = backend.require(TensorBackend).pattern_of(outline)
+    rows = send(backend, _token_rows(first), 1)
+    if blocks is None:
+        samples = pattern.sample(rows, send(backend, _token_rows(second), 1))
+        found = receive(backend, samples, out.view(1, -1), first).view(-1, _TOKENS**2)
+        torch.index_select(found, 0, order.argsort().to(out.device), out=out.view_as(found))
+        return out
     values = blocks.flatten(0, 1).index_select(0, order.to(blocks.device)).reshape(1, -1)
-    product = (pattern.T if is_a else pattern).multiply(
-        send(backend, values, 1), send(backend, _token_rows(factor), 1)
-    )
-    rows = receive(backend, product, out.view(1, -1, out.shape[2]), factor)
-    return out.copy_(rows.view(out.mT.shape).mT)
+    product = (pattern.T if a is None else pattern).multiply(send(backend, values, 1), rows)
+    sums = receive(backend, product, out.view(1, -1, out.shape[2]), first)
+    return out.copy_(sums.view(out.mT.shape).mT)
 
 
-def _new_blocks(a: Tensor, b: Tensor, indices: Tensor, device: str) -> Tensor:
-    return a.new_empty((*indices.shape, _TOKENS, _TOKENS))
-
-
-def _new_factor(
-    blocks: Tensor, factor: Tensor, indices: Tensor, count: int, is_a: bool, device: str
+def _new_result(
+    a: Any, b: Any, blocks: Any, indices: Tensor, a_blocks: int, b_blocks: int, *_: Any
 ) -> Tensor:
+    factor: Tensor = b if a is None else a
+    if blocks is None:
+        return factor.new_empty((*indices.shape, _TOKENS, _TOKENS))
+    count = a_blocks if a is None else b_blocks
     return factor.new_empty((factor.shape[0], count, *factor.shape[2:]))
 
 
-def _sample_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.device = inputs
-    ctx.save_for_backward(*tensors)
+def _context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.others = inputs[4:]
 
 
-def _sample_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b, indices), a_grad, b_grad = ctx.saved_tensors, None, None
-    if ctx.needs_input_grad[0]:
-        a_grad = _sum_blocks(grad, b, indices, a.shape[1], True, ctx.device)
-    if ctx.needs_input_grad[1]:
-        b_grad = _sum_blocks(grad, a, indices, b.shape[1], False, ctx.device)
-    return a_grad, b_grad, None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    *given, indices = ctx.saved_tensors
+    three = [grad if tensor is None else tensor for tensor in given]
+    grads = (
+        _contract(*three[:at], None, *three[at + 1 :], indices, *ctx.others) if is_needed else None
+        for at, is_needed in enumerate(ctx.needs_input_grad[:3])
+    )
+    return *grads, None, None, None, None
 
 
-def _sum_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, _, ctx.is_a, ctx.device = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (blocks, factor, indices), blocks_grad, factor_grad = ctx.saved_tensors, None, None
-    if ctx.needs_input_grad[0]:
-        a, b = (grad, factor) if ctx.is_a else (factor, grad)
-        blocks_grad = _sample(a, b, indices, ctx.device)
-    if ctx.needs_input_grad[1]:
-        factor_grad = _sum_blocks(blocks, grad, indices, factor.shape[1], not ctx.is_a, ctx.device)
-    return blocks_grad, factor_grad, None, None, None, None
-
-
-_sample.register_fake(_new_blocks)
-_sum_blocks.register_fake(_new_factor)
-_sample.register_autograd(_sample_backward, setup_context=_sample_context)
-_sum_blocks.register_autograd(_sum_backward, setup_context=_sum_context)
+_contract.register_fake(_new_result)
+_contract.register_autograd(_backward, setup_context=_context)
 
 
 def _block_pattern(indices: Tensor, a_blocks: int, b_blocks: int) -> tuple[Any, Tensor]:
@@ -167,13 +151,7 @@ def _token_rows(factor: Tensor) -> Tensor:
 
 def _checked(a: Tensor, b: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """`a` and `b`, cast if `torch.autocast` is on."""
-    for name, tensor in ("a", a), ("b", b), ("indices", indices):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{name} is a {type(tensor).__name__}; expected a tensor. "
-                f"Use torch.as_tensor({name})"
-            )
-        check_dense(name, tensor)
+    check_tensors(a=a, b=b, indices=indices)
     if not (
         (a.ndim, b.ndim, indices.ndim) == (4, 4, 2)
         and a.shape[0] == b.shape[0] == indices.shape[0]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sparsekit.kernels.masks import BandMask, TiledMask, from_intervals
 
+from .._core.dense import eager
 from .._core.extras import require
 from . import _patterns
 from ._attention import block_sparse_attention
-from ._constructors import untraced
 from ._mask import BlockMask
 
 _BLOCK: Final = 128
@@ -138,7 +138,7 @@ def _prepare_mask(attention_mask: Any = None, **arguments: Any) -> _PreparedMask
     return _PreparedMask(_build_mask(attention_mask, arguments))
 
 
-@untraced
+@eager
 def _build_mask(padding: Tensor | None, arguments: dict[str, Any]) -> BlockMask:
     queries, keys = shape = int(arguments["q_length"]), int(arguments["kv_length"])
     first_key = int(arguments.get("kv_offset", 0))
@@ -201,14 +201,14 @@ def _within(band: BandMask, present: NDArray[np.bool_]) -> TiledMask:
     return _patterns.combined(run, columns, np.bitwise_and)
 
 
-@untraced
+@eager
 @lru_cache(8)
 def _band(shape: tuple[int, int], start: int, stop: int) -> BlockMask:
     """Kept, so that steps of training with one length share their schedules."""
     return BlockMask(BandMask(shape, _BLOCK, start, stop))
 
 
-@untraced
+@eager
 @lru_cache(2)
 def _packed(mask: BlockMask, lengths: tuple[int, ...]) -> BlockMask:
     """Kept for the next layer, and a model may have two kinds."""
@@ -217,7 +217,7 @@ def _packed(mask: BlockMask, lengths: tuple[int, ...]) -> BlockMask:
     return mask & BlockMask.documents(lengths)
 
 
-@untraced
+@eager
 def _from_tensor(mask: Tensor, shape: tuple[int, int]) -> BlockMask:
     """A tensor as SDPA takes it: booleans, or 0 for what is kept and the least float."""
     if mask.is_floating_point():
