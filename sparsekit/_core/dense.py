@@ -69,10 +69,15 @@ def is_compiling() -> bool:
 
 def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Keep `torch.compile` from tracing `function`. Its own decorator takes seconds to import."""
+    untraced: Callable[_Parameters, _Result] | None = None
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
-        untraced = sys.modules["torch"].compiler.disable(function) if is_compiling() else function
+        nonlocal untraced
+        # The compiler may run this frame as it is, and still trace the ones that it calls.
+        if not (is_compiling() or "torch._dynamo" in sys.modules):
+            return function(*arguments, **named)
+        untraced = untraced or sys.modules["torch"].compiler.disable(function)
         return untraced(*arguments, **named)
 
     return call

@@ -34,6 +34,9 @@ def test_a_solve_breaks_a_compiled_graph(rng):
     solver = sk.Solver(op)
     both = torch.compile(lambda b: sk.solve(op, b).x + solver.solve(b).x, backend="eager")
     assert_close(both(b.detach()), b / torch.tensor([1, 2]))
+    torch.compiler.reset()  # A call with no tensor among its arguments must not be traced either.
+    made_inside = torch.compile(lambda b: sk.Solver(op).solve(b + 0).x, backend="eager")
+    assert_close(made_inside(b.detach()), b / torch.tensor([2, 4]))
 
 
 def solvable(rng, dtype, device="cpu"):
