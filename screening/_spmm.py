@@ -17,7 +17,7 @@ from sparsekit.kernels.runtime.operands import KERNEL_DTYPES
 
 from ._arguments import bounds_array, count, non_negative
 from ._kernels import spmm
-from ._staircase import Kept
+from ._staircase import count_above
 
 # NumPy gathers one entry by its two indices in the time that it copies so many in order.
 _GATHER_COST: Final = 32
@@ -41,7 +41,7 @@ def screened_spmm(
 
     Column c is then off by at most ``threshold * sum(abs(B[:, c]))``, plus rounding. Rows and
     columns are taken by falling bound, so the entries that remain fill few tiles. The CPU
-    multiplies them as it reads them; to another device, only those tiles are sent.
+    multiplies them as it reads them. For another device, or for gradients, the tiles are copied.
 
     Parameters
     ----------
@@ -57,7 +57,7 @@ def screened_spmm(
     device : str, optional
         Where the product runs, by default where `B` is. It must hold the operands' types.
     blocksize : int
-        The side of the tiles that are sent to a device.
+        The side of the tiles, where they are copied.
     check : bool
         Whether to confirm that no dropped entry exceeds `threshold`, which takes one pass over
         `A`. Without it, bounds that do not hold give a wrong product.
@@ -97,44 +97,34 @@ def screened_spmm(
     _check_held(device, A)
     if check:
         _check_dropped(A, by_row, by_column, threshold)
-    kept = Kept(by_row, by_column, threshold)
-    if get_backend(device) is get_backend("cpu") and _can_stay_in_place(A, B):
-        product = _in_place(A, B[:, None] if B.ndim == 1 else B, kept)
-        return product[:, 0] if B.ndim == 1 else product
-    tiles = _Tiles(kept, size)
-    product = tiles.operator(A, device) @ B[tiles.columns]
-    return product[tiles.places]
-
-
-def _can_stay_in_place(A: object, B: Any) -> bool:
-    """Whether the CPU's kernel can read the operands where they lie, and `A` needs no snapshot."""
-    # Autograd notices an edit to a tensor before the backward pass, but not one to an array.
-    return _is_readable(A) and _is_readable(B) and (is_tensor(A) or not is_tracked(B))
+    # Row i keeps the first `cuts[i]` of `columns`.
+    columns = np.argsort(-by_column, kind="stable")
+    cuts = count_above(by_row, by_column[columns], threshold)
+    on_cpu = get_backend(device) is get_backend("cpu")
+    if on_cpu and all(_is_readable(each) and not is_tracked(each) for each in (A, B)):
+        right = as_array("B", B[:, None] if B.ndim == 1 else B)
+        product = spmm.multiply(as_array("A", A), columns, cuts, right)
+        return like(B, product[:, 0] if B.ndim == 1 else product)
+    tiles = _Tiles(columns, cuts, size)
+    return (tiles.operator(A, device) @ B[tiles.columns])[tiles.places]
 
 
 def _is_readable(dense: Any) -> bool:
+    """Whether the CPU's kernels can read it where it lies."""
     if not is_tensor(dense):
         return dense.dtype in KERNEL_DTYPES
     return dense.is_cpu and type_name(dense.dtype) in map(str, KERNEL_DTYPES)
 
 
-def _in_place(A: Any, B: Any, kept: Kept) -> Any:
-    if not is_tensor(A):
-        return like(B, spmm.multiply(A, kept.columns, kept.cuts, as_array("B", B)))
-    from ._spmm_gradients import product
-
-    return product(A, B, kept)
-
-
 class _Tiles:
     """The staircase of tiles that remains once rows and columns are sorted by falling bound."""
 
-    def __init__(self, kept: Kept, size: int) -> None:
-        rows = np.argsort(-kept.cuts, kind="stable")
-        cuts = kept.cuts[rows]
+    def __init__(self, columns: NDArray[np.int64], cuts: NDArray[np.int64], size: int) -> None:
+        rows = np.argsort(-cuts, kind="stable")
+        cuts = cuts[rows]
         self.places, self._size = np.argsort(rows), size
         # Whole tiles are made by repeating the last row and column, which `_cuts` then masks.
-        self.columns = self._padded(kept.columns[: cuts.max(initial=0)])
+        self.columns = self._padded(columns[: cuts.max(initial=0)])
         self._rows = self._padded(rows).reshape(-1, size)
         self._cuts = np.pad(cuts, (0, self._rows.size - len(rows))).reshape(-1, size)
         lengths = -(-self._cuts[:, 0] // size)

@@ -137,23 +137,6 @@ class Layout:
         return best
 
 
-class Kept:
-    """The entries of a dense matrix whose bound, `by_row[i] * by_column[j]`, is above `level`.
-
-    `columns` lists the columns by falling bound, and row i keeps the first `cuts[i]` of them.
-    """
-
-    def __init__(
-        self, by_row: NDArray[np.float64], by_column: NDArray[np.float64], level: float
-    ) -> None:
-        self._by_row, self._by_column, self._level = by_row, by_column, level
-        self.columns = np.argsort(-by_column, kind="stable")
-        self.cuts = count_above(by_row, by_column[self.columns], level)
-
-    def transposed(self) -> "Kept":
-        return Kept(self._by_column, self._by_row, self._level)
-
-
 def single_level(threshold: float) -> float:
     """The bound up to which rounding to float32 changes an integral by at most `threshold`."""
     return threshold / SINGLE_ROUNDING if threshold > 8 * _SMALLEST_SINGLE else 0.0

@@ -19,7 +19,6 @@ from sparsekit.kernels.runtime.simd import (
     REGISTER_BYTES,
     claim,
     fma,
-    keep,
     lanes_in,
     load,
     outer_fma,
@@ -28,7 +27,6 @@ from sparsekit.kernels.runtime.simd import (
     shift,
     store,
     tile,
-    total,
     zeros,
 )
 from sparsekit.kernels.runtime.team import Work, fork
@@ -39,8 +37,6 @@ _HEIGHT: Final = 96
 _WIDTH: Final = 8192
 # Columns that one pass over a tile of sums takes; their panel of `B` stays in L1.
 _DEPTH: Final = 256
-# Gathering an entry costs about as much as streaming past so many.
-_GATHER_COST: Final = 4
 # A row that keeps less than one entry in so many is not worth fetching whole.
 _SPARSEST: Final = 16
 # How many steps ahead of a loop its operand is prefetched.
@@ -70,11 +66,23 @@ def multiply(
         return out
     A = _aligned(A)
     columns, rows = columns[: cuts.max()], np.argsort(-cuts)[: np.count_nonzero(cuts)]
-    is_mostly_kept = _GATHER_COST * cuts.sum() > len(rows) * A.shape[1]
-    if B.shape[1] == 1 and A.strides[1] == A.itemsize and is_mostly_kept:
-        _by_masking(A, rows, columns, cuts, B, out)
-    else:
-        _by_gathering(A, rows, columns, cuts, B, out)
+    if by_columns := 0 < abs(A.strides[0]) < abs(A.strides[1]):
+        # A strip's rows must then be neighbours, to share cache lines.
+        rows = np.lexsort((-cuts, np.arange(len(A)) // _HEIGHT))
+    padding = 0, -len(rows) % _HEIGHT
+    strips = np.pad(rows, padding, "edge"), np.pad(cuts[rows], padding)
+    tile_rows, registers = (3, 4) if B.dtype.kind == "c" else (6, 2)
+    lanes = registers * REGISTER_BYTES // B.itemsize
+    panels = split_panels(B, columns, lanes)
+    work = int(cuts.sum()) * len(panels)
+    tasks = min(task_count(work), len(strips[0]) // _HEIGHT, get_num_threads())
+    width = min(len(columns), _DEPTH if by_columns else _WIDTH)
+    # Rows that are an odd number of cache lines apart do not evict each other.
+    pitch = (-(-width * A.itemsize // 64) | 1) * 64 // A.itemsize
+    buffers = np.empty((tasks, _HEIGHT, pitch), A.dtype)
+    room = width, buffers, np.empty((tasks, _HEIGHT), np.int64), np.zeros(1, np.int64)
+    kernel = _gathered_strips(tile_rows, registers)
+    kernel(tasks, _Source.of(A), by_columns, columns, *strips, *room, panels, out)
     return out
 
 
@@ -113,66 +121,6 @@ def _count_excess(
         for j in range(A.k):
             found += (down * across[j] <= level) & (not abs(row[j * A.column_step]) <= limit)
     counts[task] = found
-
-
-def _by_masking(
-    A: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    cuts: np.ndarray,
-    B: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """With one vector there is too little arithmetic to hide a gathering behind."""
-    k = A.shape[1]
-    x, depths = np.zeros(k, B.dtype), np.zeros(k + REGISTER_BYTES, np.int32)
-    x[columns] = B[columns, 0]
-    depths[columns] = np.searchsorted(-cuts[rows], -np.arange(len(columns)))
-    _masked_rows(task_count(len(rows) * k), _Source.of(A), rows, depths, x, out)
-
-
-def _by_gathering(
-    A: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    cuts: np.ndarray,
-    B: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    if by_columns := 0 < abs(A.strides[0]) < abs(A.strides[1]):
-        # A strip's rows must then be neighbours, to share cache lines.
-        rows = np.lexsort((-cuts, np.arange(len(A)) // _HEIGHT))
-    padding = 0, -len(rows) % _HEIGHT
-    strips = np.pad(rows, padding, "edge"), np.pad(cuts[rows], padding)
-    tile_rows, registers = (3, 4) if B.dtype.kind == "c" else (6, 2)
-    lanes = registers * REGISTER_BYTES // B.itemsize
-    panels = split_panels(B, columns, lanes)
-    work = int(cuts.sum()) * len(panels)
-    tasks = min(task_count(work), len(strips[0]) // _HEIGHT, get_num_threads())
-    width = min(len(columns), _DEPTH if by_columns else _WIDTH)
-    # Rows that are an odd number of cache lines apart do not evict each other.
-    pitch = (-(-width * A.itemsize // 64) | 1) * 64 // A.itemsize
-    buffers = np.empty((tasks, _HEIGHT, pitch), A.dtype)
-    room = width, buffers, np.empty((tasks, _HEIGHT), np.int64), np.zeros(1, np.int64)
-    kernel = _gathered_strips(tile_rows, registers)
-    kernel(tasks, _Source.of(A), by_columns, columns, *strips, *room, panels, out)
-
-
-@parallel
-def _masked_rows(
-    work: Work, A: _Source, rows: Buffer, depths: Buffer, x: Buffer, out: Buffer
-) -> None:
-    """`out = A x`, where column j is kept by the first `depths[j]` of `rows`."""
-    task, tasks = fork(work)
-    kept_by, vector, target = raw((depths, x, out))
-    lanes, k = lanes_in(target, 4), len(x)
-    for r in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
-        row, sums = shift(raw(A.corner), rows[r] * A.row_step), zeros(target, lanes)
-        for j in range(0, k, lanes):
-            prefetch(row, j + _AHEAD * lanes, lanes)
-            entries = keep(load(row, j, sums, k - j), kept_by, j, r)
-            sums = fma(entries, load(vector, j, sums, k - j), sums)
-        target[rows[r]] = total(sums)
 
 
 @inlined
