@@ -24,11 +24,8 @@ from ._errors import Losses
 from ._kernels import integrals
 from ._staircase import Layout, Pairs
 from ._store.store import Store, evaluate
-from ._threads import thread_count
 
 _CHUNK: Final = 1 << 18
-# Pairs whose quartets are counted between two returns to Python, which sees Ctrl-C.
-_PAIRS_A_STEP: Final = 1 << 10
 
 
 def plan(
@@ -114,7 +111,7 @@ class Plan:
     ) -> None:
         self._bounds, self._threshold, self._basis = bounds, threshold, basis
         bounds.flags.writeable = False
-        self._weights: NDArray[np.float64] | None = None
+        self._is_weighted, self._weights = density is not None, np.ones_like(bounds)
         # No quartet at or below this level survives. The margin covers the quotient's rounding.
         self._level = threshold
         if density is not None:
@@ -151,14 +148,7 @@ class Plan:
     @cached_property
     def n_quartets(self) -> int:
         """How many quartets survive. With a density, this takes a pass over the candidates."""
-        if self._weights is None:
-            return self.n_candidates
-        counts = np.zeros_like(self._cuts)
-        rule = self._pairs.table, self._cuts, self._weights, self._threshold
-        for first in range(0, len(counts), _PAIRS_A_STEP):
-            rows = first, min(first + _PAIRS_A_STEP, len(counts))
-            integrals.count_weighted(thread_count(), *rule, rows, counts)
-        return int(counts.sum())
+        return sum(map(len, self.quartets())) if self._is_weighted else self.n_candidates
 
     @property
     def n_unscreened(self) -> int:
@@ -175,10 +165,7 @@ class Plan:
 
         Each has ``i >= j`` and ``k >= l``, and the pair with the smaller bound comes first.
         """
-        chunks = self._candidates(count("chunk_size", chunk_size))
-        if self._weights is None:
-            return chunks
-        return filter(len, (chunk[self._survives(chunk)] for chunk in chunks))
+        return self._candidates(count("chunk_size", chunk_size), surviving=True)
 
     def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of every element of J and of K for `dm`, or for a stack.
@@ -221,33 +208,26 @@ class Plan:
         return evaluate(self._basis, self._pairs, self._level, budget, progress)
 
     def __repr__(self) -> str:
-        at_most = "" if self._weights is None else "at most "
+        at_most = "at most " if self._is_weighted else ""
         return (
             f"<Plan: {at_most}{self.n_candidates:,} of {self.n_unscreened:,} shell quartets at "
             f"threshold {self.threshold:g}, {self.nbytes / 1e6:,.1f} MB>"
         )
 
-    def _candidates(self, chunk_size: int) -> Iterator[NDArray[np.int32]]:
-        shells, starts = self._pairs.shells, offsets_of(self._cuts)
+    def _candidates(self, chunk_size: int, *, surviving: bool) -> Iterator[NDArray[np.int32]]:
+        starts = offsets_of(self._cuts)
+        rule = self._pairs.table, self._cuts, self._weights, self._threshold, surviving
         for first in range(0, starts[-1], chunk_size):
-            numbers = np.arange(first, min(first + chunk_size, starts[-1]))
-            bras = np.searchsorted(starts, numbers, side="right") - 1
-            yield np.hstack([shells[bras], shells[numbers - starts[bras]]])
-
-    def _survives(self, quartets: NDArray[np.int32]) -> NDArray[np.bool_]:
-        """J meets the blocks ij and kl of the density, and K the four that join bra and ket."""
-        assert self._weights is not None
-        a, b, c, d = quartets.T
-        blocks = (a, b), (c, d), (a, c), (a, d), (b, c), (b, d)
-        weights = np.max([self._weights[block] for block in blocks], axis=0)
-        sizes: NDArray[np.float64] = self._bounds[a, b] * self._bounds[c, d] * weights
-        return sizes > self._threshold
+            bra = np.searchsorted(starts, first, side="right") - 1
+            chunk = np.empty((min(chunk_size, starts[-1] - first), 4), np.int32)
+            if found := integrals.select(*rule, (int(bra), int(first - starts[bra])), chunk):
+                yield chunk[:found]
 
     def _losses(self, dm: ArrayLike) -> Losses:
         starts = self._pairs.starts
         losses = Losses(self._bounds, starts, density_stack("dm", dm, starts[-1]))
         losses.add_rounding(self._pairs.threshold)
         losses.add_below(self._level)
-        if self._weights is not None:
-            losses.add_quartets(chunk[~self._survives(chunk)] for chunk in self._candidates(_CHUNK))
+        if self._is_weighted:
+            losses.add_quartets(self._candidates(_CHUNK, surviving=False))
         return losses

@@ -15,7 +15,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from sparsekit.kernels.runtime.emit import I32, I64, Emitter, Kind, Typed, operation
-from sparsekit.kernels.runtime.jit import Arrays, Buffer, Pointer, inlined
+from sparsekit.kernels.runtime.jit import Arrays, Buffer, Pointer, compiled, inlined
 from sparsekit.kernels.runtime.pool import parallel
 from sparsekit.kernels.runtime.simd import claim, raw, shift
 from sparsekit.kernels.runtime.team import Work, fork
@@ -174,28 +174,32 @@ def _weight(largest: Buffer, bra: Pointer, ket: Pointer, with_j: bool, with_k: b
     return weight
 
 
-@parallel
-def count_weighted(
-    work: Work,
+@compiled
+def select(
     pairs: PairTable,
     cuts: Buffer,
     largest: Buffer,
     cutoff: float,
-    rows: tuple[int, int],
+    above: bool,
+    first: tuple[int, int],
     out: Buffer,
-) -> None:
-    """`out[p]` = how many quartets (p, q < cuts[p]) exceed `cutoff` in J or K, as in `contract`.
+) -> int:
+    """Of `len(out)` quartets (p, q < cuts[p]) from `first` on, list some and return their number.
 
-    This is done for `rows[0] <= p < rows[1]`, and evaluates no integral.
+    They are those `above` the cutoff in J or K, by the rule of `contract`, or else the others.
     """
-    task, tasks = fork(work)
     shells, bounds = raw((pairs.shells, pairs.bounds))
-    for p in range(rows[0] + task, rows[1], tasks):
-        bra, found = shift(shells, 2 * p), 0
-        for q in range(cuts[p]):
-            weight = _weight(largest, bra, shift(shells, 2 * q), True, True)
-            found += bounds[p] * bounds[q] * weight > cutoff
-        out[p] = found
+    (p, q), found = first, 0
+    for _ in range(len(out)):
+        while q == cuts[p]:
+            p, q = p + 1, 0
+        bra, ket = shift(shells, 2 * p), shift(shells, 2 * q)
+        if (bounds[p] * bounds[q] * _weight(largest, bra, ket, True, True) > cutoff) == above:
+            out[found, 0], out[found, 1] = bra[0], bra[1]
+            out[found, 2], out[found, 3] = ket[0], ket[1]
+            found += 1
+        q += 1
+    return found
 
 
 @inlined

@@ -73,7 +73,7 @@ def test_counting_does_not_visit_the_quartets():
 
 
 def test_a_weighted_plan_is_sized_and_shown_without_visiting_the_quartets(monkeypatch):
-    monkeypatch.delattr("sparsekit.screening._kernels.integrals.count_weighted")
+    monkeypatch.delattr("sparsekit.screening._kernels.integrals.select")
     Q = np.exp(-np.abs(np.subtract.outer(np.arange(1000), np.arange(1000))) / 10)
     plan, plain = screening.plan(Q, 1e-10, density=Q / 100), screening.plan(Q, 1e-8)
     assert plan.n_candidates == plain.n_quartets > 1e9
