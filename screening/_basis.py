@@ -4,7 +4,7 @@ import ctypes
 import math
 import numbers
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -130,16 +130,6 @@ class Basis:
         if not np.allclose(self.centres, other.centres, rtol=0, atol=_SAME):
             return "the geometry"
         return None if self.omega == other.omega else "omega"
-
-    def followed_by(self, other: "Basis") -> "Basis":
-        """The shells of both, as libcint wants an orbital and an auxiliary basis."""
-        return replace(
-            self,
-            centres=np.concatenate([self.centres, other.centres]),
-            kinds=np.concatenate([self.kinds, other.kinds]),
-            exponents=np.concatenate([self.exponents, other.exponents]),
-            coefficients=np.concatenate([self.coefficients, other.coefficients]),
-        )
 
     def scratch_size(self, integral: Integral = REPULSION) -> int:
         """The doubles that one task needs to evaluate any quartet, in whole cache lines."""

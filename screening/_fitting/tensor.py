@@ -90,7 +90,7 @@ class FittedTensor:
             self._blocks = gpu.DeviceBlocks(
                 products, blocks, backend.require(TensorBackend).tensor_device
             )
-        self._fill(basis.followed_by(Basis.of(auxmol)), inverse, progress)
+        self._fill(Basis.of(mol + auxmol), inverse, progress)
 
     @property
     def nbytes(self) -> int:

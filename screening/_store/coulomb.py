@@ -16,8 +16,9 @@ from .._kernels.integrals import LANES
 from .._kernels.staircase import Panels
 from .._staircase import Pairs
 
-# The host matrix, a device's arrangement of it, and the packed result can exist at once.
-_COPIES = 3
+# The host matrix, a device's arrangement of it, and the packed result can exist at once, and each
+# holds both triangles.
+_TRIANGLES = 6
 
 
 class Coulomb:
@@ -100,21 +101,16 @@ def _as_blocks(panels: Panels, size: int, dtype: np.dtype) -> Any:
     # The last rows of a shell pair can reach a little beyond the diagonal, and so can a block.
     reach = np.zeros(max(-(-len(widths) // per_block), 1), np.int64)
     np.maximum.at(reach, np.arange(len(widths)) // per_block, -(-widths // size))
-    # A block row also takes the transposes from every row that reaches its column.
-    last = np.zeros(len(reach) + 1, np.int64)
-    np.maximum.at(last, reach, np.arange(1, len(reach) + 1))
-    lengths = np.maximum(reach, np.maximum.accumulate(last[::-1])[::-1][1:])
-    indptr = offsets_of(lengths)
+    indptr = offsets_of(reach)
     remedy = "use float32 or a larger threshold, or get_jk, which needs no copy"
-    require_memory(_COPIES * int(indptr[-1]) * size**2 * dtype.itemsize, "the Operator", remedy)
+    require_memory(_TRIANGLES * int(indptr[-1]) * size**2 * dtype.itemsize, "the Operator", remedy)
     data = np.zeros((indptr[-1], size, size), dtype)
     for row, blocks in enumerate(reach):
         strip = np.zeros((blocks * size, size))
         for at, panel in enumerate(range(len(widths))[row * per_block : (row + 1) * per_block]):
             columns = np.concatenate(panels.columns(panel))
             strip[: len(columns), at * LANES : (at + 1) * LANES] = columns
-        transposes = strip.reshape(blocks, size, size)
-        data[indptr[row] : indptr[row] + blocks] += transposes.mT
-        data[indptr[:blocks] + row] += transposes
-    indices = np.arange(indptr[-1]) - np.repeat(indptr[:-1], lengths)
-    return scipy.sparse.bsr_array((data, indices, indptr), shape=(len(reach) * size,) * 2)
+        data[indptr[row] : indptr[row + 1]] = strip.reshape(blocks, size, size).mT
+    indices = np.arange(indptr[-1]) - np.repeat(indptr[:-1], reach)
+    lower = scipy.sparse.bsr_array((data, indices, indptr), shape=(len(reach) * size,) * 2)
+    return lower + lower.T

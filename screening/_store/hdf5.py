@@ -35,12 +35,10 @@ The file holds no indices. The place of each integral follows from `Q`, with pro
 """
 
 import errno
-import os
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsekit.files._atomic import replacing
 from sparsekit.files._detect import is_hdf5
@@ -59,24 +57,15 @@ _CHUNK: Final = 1 << 15
 _BASIS_ARRAYS: Final = ("centres", "kinds", "exponents", "coefficients")
 
 
-class Header(NamedTuple):
-    """All that decides where each integral lies. See `Layout` for `level` and `ceiling`."""
-
-    basis: Basis
-    bounds: NDArray[np.float64]
-    threshold: float
-    level: float
-    ceiling: float
-
-
-def write(path: str | os.PathLike[str], header: Header, panels: Panels, overwrite: bool) -> None:
+def write(
+    target: Path, basis: Basis, pairs: Pairs, layout: Layout, panels: Panels, overwrite: bool
+) -> None:
     import h5py
 
-    target, basis = _as_path(path), header.basis
     arrays = {f"basis/{name}": getattr(basis, name) for name in _BASIS_ARRAYS}
-    arrays |= {"bounds": header.bounds, "doubles": panels.doubles, "singles": panels.singles}
+    arrays |= {"bounds": pairs.matrix, "doubles": panels.doubles, "singles": panels.singles}
     # In a dataset, because attributes have no checksum.
-    levels = header.threshold, header.level, header.ceiling
+    levels = pairs.threshold, layout.level, layout.ceiling
     arrays["settings"] = np.array([*levels, basis.omega, basis.cartesian])
     with replacing(target) as draft:
         if not overwrite and target.exists() and target.stat().st_size:
@@ -91,11 +80,10 @@ def write(path: str | os.PathLike[str], header: Header, panels: Panels, overwrit
                 file.create_dataset(name, data=array, **checked)
 
 
-def open_file(path: str | os.PathLike[str]) -> Any:
+def open_file(source: Path) -> Any:
     """An `h5py.File` to read."""
     import h5py
 
-    source = _as_path(path)
     source.open("rb").close()  # for the system's own error, if there is one
     with reading(str(source)):
         if not is_hdf5(source):
@@ -103,8 +91,8 @@ def open_file(path: str | os.PathLike[str]) -> Any:
         return h5py.File(source, "r")
 
 
-def read_header(file: Any) -> Header:
-    """Refuses a file that is no store, or of a version that is not known."""
+def read_header(file: Any) -> tuple[Basis, Pairs, Layout]:
+    """All that decides where each integral lies, if this is a store of a version that is known."""
     with reading(file.filename):
         if str(file.attrs.get("format")) != FORMAT:
             raise ValueError(
@@ -123,35 +111,28 @@ def read_header(file: Any) -> Header:
         bounds = bounds_array("bounds", file["bounds"][...])
         if bounds.shape != (len(kinds),) * 2 or not 0 <= threshold <= level <= ceiling:
             raise ValueError("its bounds or settings do not fit its basis; write it again")
-    return Header(basis, bounds, threshold, level, ceiling)
+        pairs = Pairs(bounds, basis.starts, threshold)
+        return basis, pairs, Layout(pairs, level, ceiling)
 
 
 def read_panels(file: Any, pairs: Pairs, saved: Layout, wanted: Layout) -> Panels:
     """The integrals of `wanted`, which is `saved`, the file's layout, or a part of it."""
     panels = empty_panels(wanted)
     with reading(file.filename):
-        source = Panels(
-            _dataset(file, "doubles", panels.doubles.dtype, saved.double_starts[-1]),
-            _dataset(file, "singles", panels.singles.dtype, saved.single_starts[-1]),
-            *(saved.double_starts, saved.single_starts, saved.first_columns),
-        )
-        if wanted is saved:
-            for name, values in ("doubles", panels.doubles), ("singles", panels.singles):
-                if values.size:
-                    file[name].read_direct(values)
-        else:
+        for name, starts in ("doubles", saved.double_starts), ("singles", saved.single_starts):
+            dataset, values = file[name], getattr(panels, name)
+            if dataset.shape != (starts[-1],) or dataset.dtype.char != values.dtype.char:
+                raise ValueError(
+                    f"{name} is {dataset.dtype} of shape {dataset.shape}; expected {starts[-1]} "
+                    f"of {values.dtype}. Write the file again"
+                )
+            if wanted is saved and values.size:
+                dataset.read_direct(values)
+        if wanted is not saved:
+            places = saved.double_starts, saved.single_starts, saved.first_columns
+            source = Panels(file["doubles"], file["singles"], *places)
             _copy_band(source, panels, *map(pairs.row_lengths, wanted.band))
     return panels
-
-
-def _dataset(file: Any, name: str, dtype: np.dtype, size: int) -> Any:
-    dataset = file[name]
-    if dataset.shape != (size,) or dataset.dtype.char != dtype.char:
-        raise ValueError(
-            f"{name} is {dataset.dtype} of shape {dataset.shape}; expected {size} of {dtype}. "
-            "Write the file again"
-        )
-    return dataset
 
 
 def _copy_band(source: Panels, target: Panels, starts: np.ndarray, stops: np.ndarray) -> None:
@@ -162,9 +143,3 @@ def _copy_band(source: Panels, target: Panels, starts: np.ndarray, stops: np.nda
         values = np.concatenate(source.columns(panel))[columns - source.first_columns[panel]]
         values[(columns[:, None] < starts[panel]) | (columns[:, None] >= stops[panel])] = 0
         doubles[...], singles[...] = values[: len(doubles)], values[len(doubles) :]
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}; expected the name of a file")
-    return Path(path).expanduser()

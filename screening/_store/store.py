@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
@@ -174,9 +175,8 @@ class Store:
         overwrite : bool
             Whether to replace an existing file. Otherwise one raises `FileExistsError`.
         """
-        band = self._layout.level, self._layout.ceiling
-        header = hdf5.Header(self._engine.basis, self._engine.pairs.matrix, self.threshold, *band)
-        hdf5.write(path, header, self._panels, overwrite)
+        contents = self._engine.basis, self._engine.pairs, self._layout, self._panels
+        hdf5.write(Path(path).expanduser(), *contents, overwrite)
 
     def __repr__(self) -> str:
         return (
@@ -277,16 +277,14 @@ def load(
     <Store of 2 functions at threshold 1e-10, omega 0: 0.0 MB, 100% of the quartets>
     """
     basis, budget = Basis.of(mol, omega), budget_in_bytes(max_memory)
-    with hdf5.open_file(path) as file:
-        header = hdf5.read_header(file)
-        if difference := header.basis.difference(basis):
-            remedy = f"pass omega={header.basis.omega}" if difference == "omega" else "build anew"
+    with hdf5.open_file(Path(path).expanduser()) as file:
+        saved_basis, pairs, saved = hdf5.read_header(file)
+        if difference := saved_basis.difference(basis):
+            remedy = f"pass omega={saved_basis.omega}" if difference == "omega" else "build anew"
             raise ValueError(
                 f"{path} holds the integrals of another calculation: it differs from mol in "
                 f"{difference}; {remedy}"
             )
-        pairs = Pairs(header.bounds, basis.starts, header.threshold)
-        saved = Layout(pairs, header.level, header.ceiling)
         engine, layout = _fit(basis, pairs, saved, budget)
         return Store(engine, layout, hdf5.read_panels(file, pairs, saved, layout))
 
