@@ -41,7 +41,8 @@ def accelerate(
         process has left of ``mf.max_memory``. Exact integrals that do not fit are recomputed in
         each iteration, and fitted ones are read from a temporary file.
     stores : Store, list of Store or the `stores` of another object, optional
-        Integrals that are already built or loaded, for this molecule.
+        Integrals that are already built or loaded, for this molecule. Without `threshold`, one
+        that is looser than the default for `mf` is evaluated anew.
     progress : bool, optional
         Whether a bar shows the build. By default a terminal gets one, unless ``mf.verbose`` is 0.
     device : str

@@ -115,6 +115,14 @@ class Basis:
         components = (angular + 1) * (angular + 2) // 2 if self.cartesian else 2 * angular + 1
         return offsets_of(components * contractions)
 
+    @cached_property
+    def least_overlap_eigenvalue(self) -> float:
+        """That of the normalised functions, which is near 0 if they are nearly dependent."""
+        name = "int1e_ovlp_cart" if self.cartesian else "int1e_ovlp_sph"
+        overlap = require("pyscf.gto.moleintor").getints(name, *self._tables(0.0), hermi=1)
+        norms = np.sqrt(overlap.diagonal())
+        return float(np.linalg.eigvalsh(overlap / np.outer(norms, norms))[0])
+
     def difference(self, other: "Basis") -> str | None:
         """What makes the two sets of integrals differ, if anything does."""
         if other is self:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsekit.kernels.indexing import offsets_of
 
+from . import _thresholds
 from ._arguments import (
     bounds_array,
     budget_in_bytes,
@@ -30,7 +31,7 @@ _CHUNK: Final = 1 << 18
 
 def plan(
     source: Any,
-    threshold: float = 1e-10,
+    threshold: float | None = None,
     density: ArrayLike | None = None,
     *,
     omega: float | None = None,
@@ -42,8 +43,9 @@ def plan(
     ----------
     source : pyscf.gto.Mole or array_like
         A molecule, of which a snapshot is taken, or the matrix `Q` from `schwarz_bounds`.
-    threshold : float
-        The largest integral that may be dropped, in hartree.
+    threshold : float, optional
+        The largest integral that may be dropped, in hartree. By default 1e-10, and lower for a
+        molecule whose basis is nearly dependent, as in `accelerate`.
     density : array_like, optional
         A density matrix or a stack of them. A quartet then goes only if its bound, times the
         largest element that it meets in J or in K, is at most `threshold`.
@@ -70,8 +72,10 @@ def plan(
     >>> screening.plan([[1.0, 1e-6], [1e-6, 1.0]], threshold=1e-10)
     <Plan: 5 of 6 shell quartets at threshold 1e-10, 0.0 MB>
     """
-    threshold = non_negative("threshold", threshold)
     check_options(source, omega, shell_sizes)
+    if threshold is None:
+        threshold = _thresholds.for_basis(source) if is_molecule(source) else _thresholds.DEFAULT
+    threshold = non_negative("threshold", threshold)
     if is_molecule(source):
         basis = Basis.of(source, omega)
         return Plan(bounds_of(basis), basis.starts, threshold, density, basis)

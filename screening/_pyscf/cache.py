@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pyscf.lib import logger
 
+from .. import _thresholds as thresholds
 from .._basis import Basis
 from .._bounds import bounds_of
 from .._staircase import Pairs
 from .._store.store import Store, evaluate
-from . import memory, thresholds
+from . import memory
 from .functionals import Exchange
 
 if TYPE_CHECKING:
@@ -43,7 +44,6 @@ class Cache:
         self.settings, self._is_in_scf = settings, False
         self.fits: weakref.WeakSet[ScreenedDF] = weakref.WeakSet()
         self._asked = thresholds.DEFAULT
-        self._basis_factor: tuple[Basis, float] | None = None
         self._stores: dict[float, Store] = {}
         self._adopted: weakref.WeakSet[Store] = weakref.WeakSet()
         self._eri: tuple[Basis, float, NDArray[np.float64]] | None = None
@@ -60,12 +60,8 @@ class Cache:
         self._asked = min(self._asked, thresholds.for_tolerances(mf))
 
     def threshold_for(self, mol: Any) -> float:
-        if self.settings.threshold is not None:
-            return self.settings.threshold
-        basis, known = Basis.of(mol, 0), self._basis_factor
-        if not known or known[0].difference(basis):
-            known = self._basis_factor = basis, thresholds.factor_for_basis(mol)
-        return thresholds.tidy(self._asked * known[1])
+        given = self.settings.threshold
+        return thresholds.for_basis(mol, self._asked) if given is None else given
 
     def progress_for(self, owner: Any) -> bool | None:
         progress = self.settings.progress
@@ -95,9 +91,9 @@ class Cache:
         basis, threshold = Basis.of(mol, omega), self.threshold_for(mol)
         store = self._stores.get(basis.omega)
         if store and not store._engine.basis.difference(basis):
-            if self._is_accurate(store, threshold):
+            if store.threshold <= threshold:
                 return store
-            logger.note(mf, "%s is too loose for the tolerances, and is built anew", store)
+            logger.note(mf, "%s is too loose for this calculation, and is built anew", store)
         del store  # A stale store must be gone before its successor is allocated.
         pairs = Pairs(bounds_of(basis), basis.starts, threshold)
         if not mf.mol.nbas or basis.difference(Basis.of(mf.mol, basis.omega)):
@@ -137,7 +133,7 @@ class Cache:
         if not ((store or mf.converged) and (nbytes := self._pyscfs_nbytes(mf))):
             return None
         self._make_room(mf, 0)
-        if store and store.is_complete and self._is_accurate(store, threshold):
+        if store and store.is_complete and store.threshold <= threshold:
             eri = store._expanded()
         else:
             eri = mol.intor("int2e", aosym="s8")
@@ -178,10 +174,6 @@ class Cache:
             self._make_room(mf, 0 if self._eri else self._pyscfs_nbytes(mf))
             for fit in list(self.fits):
                 fit.make_room()
-
-    def _is_accurate(self, store: Store, threshold: float) -> bool:
-        """Whoever brings a store has chosen its threshold for the basis, but not for any SCF."""
-        return store.threshold <= max(threshold, self._asked if store in self._adopted else 0)
 
     def _make_room(self, mf: Any, pyscfs: int) -> None:
         stores = [store for store in self._stores.values() if store not in self._adopted]

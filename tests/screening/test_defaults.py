@@ -38,16 +38,17 @@ def test_the_default_threshold_follows_tolerances_that_are_set_at_any_time(toler
     )
 
 
-def test_a_nearly_dependent_basis_lowers_the_threshold_but_keeps_a_given_store():
-    mol = molecule(atom="H 0 0 0; H 0 0 .3; He 0 0 7", basis="aug-cc-pvdz")
-    least = np.linalg.eigvalsh(mol.intor("int1e_ovlp"))[0]
-    assert screening.accelerate(scf.RHF(mol)).run().stores[0].threshold == pytest.approx(
-        1e-6 * least, rel=0.05, abs=0
-    )
-    store = screening.plan(mol).build()
-    mf = screening.accelerate(scf.RHF(mol), stores=store).run()
-    assert mf.stores[0] is store
-    assert mf.run(conv_tol=1e-11).stores[0].threshold < 1e-12
+def test_a_nearly_dependent_basis_lowers_the_threshold_of_an_scf_and_of_a_plan():
+    mol = molecule(atom=[("H", (0, 0, 0.7 * i)) for i in range(6)], basis="aug-cc-pvdz")
+    least, store = np.linalg.eigvalsh(mol.intor("int1e_ovlp"))[0], screening.plan(mol).build()
+    assert store.threshold == pytest.approx(1e-6 * least, rel=0.05, abs=0)
+    expected = scf.RHF(mol).run().mo_energy
+    for given in store, screening.plan(mol, 1e-10).build():
+        mf = screening.accelerate(scf.RHF(mol), stores=given).run()
+        assert (mf.stores[0] is given) == (given is store)
+        assert mf.stores[0].threshold == store.threshold
+        np.testing.assert_allclose(mf.mo_energy, expected, atol=2e-8, rtol=0)
+    assert mf.run(conv_tol=1e-11).stores[0].threshold < store.threshold / 50
 
 
 @pytest.mark.parametrize("fit", [None, {}, {"only_dfj": True}])

@@ -4,6 +4,8 @@ from typing import Any, Final
 
 import numpy as np
 
+from ._basis import Basis
+
 DEFAULT: Final = 1e-10
 """The threshold that goes with PySCF's default tolerances, and the loosest default."""
 
@@ -21,16 +23,15 @@ _TIGHTEST: Final = 1e-17
 def for_tolerances(mf: Any) -> float:
     asked = ((getattr(mf, name), usual) for name, usual in _TOLERANCES.items())
     factor = min(1, *(value / usual for value, usual in asked if value is not None))
-    return tidy(DEFAULT * factor)
+    return _tidy(DEFAULT * factor)
 
 
-def factor_for_basis(mol: Any) -> float:
-    overlap = mol.intor_symmetric("int1e_ovlp")
-    norms = np.sqrt(overlap.diagonal())
-    least = np.linalg.eigvalsh(overlap / np.outer(norms, norms))[0]
-    return float(np.clip(least, _DEPENDENT, _INDEPENDENT) / _INDEPENDENT)
+def for_basis(mol: Any, threshold: float = DEFAULT) -> float:
+    """`threshold`, lowered if the basis is nearly dependent."""
+    least = np.clip(Basis.of(mol, 0).least_overlap_eigenvalue, _DEPENDENT, _INDEPENDENT)
+    return _tidy(threshold * least / _INDEPENDENT)
 
 
-def tidy(threshold: float) -> float:
+def _tidy(threshold: float) -> float:
     """Two digits, so that 1e-13 is not taken for looser than 1e-10 times 1e-3."""
     return max(float(f"{threshold:.1e}"), _TIGHTEST)
