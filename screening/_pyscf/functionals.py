@@ -14,6 +14,8 @@ class Exchange(NamedTuple):
     def of(cls, mf: Any) -> "Exchange":
         if not mf.istype("KohnShamDFT"):
             return cls(0.0, 1.0, 1.0)
+        if not mf._numint.is_hybrid_xc(mf.xc):
+            return cls(0.0, 0.0, 0.0)
         return cls(*map(float, mf._numint.rsh_and_hybrid_coeff(mf.xc, mf.mol.spin)))
 
     def in_gradient(self) -> dict[float | None, float]:

@@ -70,7 +70,7 @@ class Screened(_MeanField):  # type: ignore[misc]
         terms: dict[tuple[float | None, bool], list[float]] = {(None, is_fitted): [1 / 2, 0]}
         for omega, share in Exchange.of(self).in_scf().items():
             if share:
-                key = omega, is_fitted and not self.only_dfj
+                key = omega, is_fitted and not vars(self).get("only_dfj")
                 terms.setdefault(key, [0, 0])[1] = exchange * share
         return sum(self._energy_loss(sizes, *key, *factors) for key, factors in terms.items())
 

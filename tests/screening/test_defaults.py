@@ -64,6 +64,16 @@ def test_the_energys_error_is_within_its_bound_which_is_logged(make, fit):
     assert f"energy by at most {mf.energy_error_bound():.1e}" in mf.stdout.getvalue()
 
 
+def test_seminumerical_exchange_afterwards_is_pyscfs_and_loses_nothing():
+    mol = molecule(atom="H 0 0 0; H 0 0 .74")
+    ours, theirs = (
+        mf.run().COSX().run(verbose=3, stdout=io.StringIO())
+        for mf in (screening.accelerate(scf.RHF(mol)), scf.RHF(mol))
+    )
+    assert ours.e_tot == pytest.approx(theirs.e_tot, abs=1e-9, rel=0)
+    assert ours.energy_error_bound() == 0
+
+
 def test_there_is_no_bound_without_a_density():
     with pytest.raises(ValueError, match="has not been run"):
         screening.accelerate(scf.RHF(water())).energy_error_bound()

@@ -32,6 +32,7 @@ METHODS = {
     "ROHF": lambda: scf.ROHF(water(charge=1, spin=1)),
     "symmetry": lambda: scf.RHF(water(symmetry=True)),
     "PBE": lambda: dft.RKS(water(), xc="pbe"),
+    "PBE after a tuned functional": lambda: dft.RKS(water(), xc="pbe").set(omega=0.2),
     "B3LYP": lambda: dft.ROKS(water(charge=1, spin=1), xc="b3lyp"),
     "CAM-B3LYP": lambda: dft.UKS(water(charge=1, spin=1), xc="camb3lyp"),
     "HSE06": lambda: dft.RKS(water(), xc="hse06"),
