@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from sparsekit._core.extras import require
 from sparsekit.kernels.runtime.operands import cache_aligned
 
-from .._disk import scratch_folder
 from .._kernels import fitting
 from .._kernels.fitting import SPARE_ROWS, TILE, WIDTH
+from .._room import scratch_folder
 from .._threads import in_order
 from .orbitals import MOST_ORBITALS, Term
 from .products import Products

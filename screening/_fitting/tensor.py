@@ -23,6 +23,7 @@ from .._bounds import bounds_of
 from .._errors import Losses
 from .._kernels import fitting
 from .._kernels.fitting import WIDTH
+from .._room import affordable
 from .._threads import in_order, thread_count
 from . import host
 from .orbitals import factorise
@@ -74,9 +75,10 @@ class FittedTensor:
         self._products = products = Products(bounds_of(basis), basis.starts, threshold)
         inverse = _inverse_root(auxmol.intor("int2c2e", hermi=1))
         self.naux, blocks = len(inverse), -(-len(inverse) // WIDTH)
+        budget = affordable(budget)
         building = 3 * 8 * _ROWS_A_STEP * inverse.shape[1]
         each = max(building, host.thread_nbytes(products, _BATCH))
-        self._most_threads = max(int(min(max(budget / 4, _ALWAYS_AFFORDED), 2**62) // each), 1)
+        self._most_threads = max(int(max(budget / 4, _ALWAYS_AFFORDED) // each), 1)
         threads = min(self._most_threads, get_num_threads())
         self.workspace_nbytes = threads * each + inverse.nbytes + (24 + 48 * _BATCH) * self.nao**2
         backend = get_backend(device)

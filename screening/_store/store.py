@@ -9,21 +9,18 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsekit._core.memory import available_memory
 from sparsekit._core.progress import progress_bar
 
 from .._arguments import budget_in_bytes, density_stack
 from .._basis import Basis
-from .._disk import paged_out
 from .._errors import Losses
 from .._kernels.staircase import Panels
+from .._room import affordable, paged_out
 from .._staircase import Layout, Pairs
 from . import hdf5
 from .coulomb import Coulomb
 from .engine import DENSITY_MARGIN, Engine
 
-# The rest is left for the calculation that the integrals serve, and for other processes.
-_SHARE_OF_AVAILABLE: Final = 0.8
 # An asymmetry of up to this times the threshold is rounding, if the caller says there is none.
 _NOISE: Final = 1e-3
 
@@ -299,7 +296,7 @@ def evaluate(
 
 
 def _fit(basis: Basis, pairs: Pairs, wanted: Layout, budget: float) -> tuple[Engine, Layout]:
-    budget = min(budget, _SHARE_OF_AVAILABLE * available_memory())
+    budget = affordable(budget)
     engine = Engine(basis, pairs, budget)
     is_complete = np.array_equal(wanted.counts, engine.cuts)
     if is_complete and wanted.nbytes + engine.workspace(recomputes=False) <= budget:

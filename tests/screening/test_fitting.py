@@ -131,8 +131,10 @@ def test_the_tensor_follows_the_geometry_and_the_auxiliary_basis():
     assert_screened(scanner, scf.RHF(water()).density_fit("weigend"))
 
 
-def test_what_does_not_fit_streams():
-    mf = fitted(max_memory=0)
+@pytest.mark.parametrize(("budget", "available"), [(0, 1e12), (None, 1e3)])
+def test_what_does_not_fit_the_budget_or_the_machine_streams(monkeypatch, budget, available):
+    monkeypatch.setattr("sparsekit.screening._room.available_memory", lambda: available)
+    mf = fitted(max_memory=budget)
     assert_screened(mf, scf.RHF(water()).density_fit())
     assert "100% of it on disk" in repr(mf.tensors[0])
 

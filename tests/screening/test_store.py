@@ -148,7 +148,7 @@ def test_a_threshold_above_every_integral_leaves_zeros():
 def test_without_a_budget_the_available_memory_is_one(monkeypatch):
     plan = screening.plan(waters(3))
     available = 1e6 * budget_for(plan, 1)
-    monkeypatch.setattr("sparsekit.screening._store.store.available_memory", lambda: available)
+    monkeypatch.setattr("sparsekit.screening._room.available_memory", lambda: available)
     assert 0 < plan.build().stored_fraction < 1
 
 

@@ -1,13 +1,23 @@
-"""Integrals on PySCF's scratch disk, where they leave the memory to other methods."""
+"""Room for integrals: in memory, and on PySCF's scratch disk."""
 
 import errno
 import mmap
 import shutil
 import tempfile
+from typing import Final
 
 import numpy as np
 
 from sparsekit._core.extras import require
+from sparsekit._core.memory import available_memory
+
+# The rest is left for the calculation that the integrals serve, and for other processes.
+_SHARE_OF_AVAILABLE: Final = 0.8
+
+
+def affordable(budget: float) -> float:
+    """The part of `budget` that the machine has. PySCF's `max_memory` knows nothing of that."""
+    return min(budget, _SHARE_OF_AVAILABLE * available_memory())
 
 
 def scratch_folder(nbytes: int) -> str:
