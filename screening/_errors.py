@@ -15,7 +15,7 @@ _DOUBLE_ROUNDING: Final = 2.0**-44
 _CLASSES: Final = 96
 
 
-class Losses:
+class ErrorBounds:
     """For each block of two shells, a bound on the error of its elements in J and in K.
 
     `sums[i, j]` is the sum of the magnitudes of a density's block, or of its transpose's if that

@@ -21,7 +21,7 @@ from ._arguments import (
 )
 from ._basis import Basis, is_molecule
 from ._bounds import block_sizes, bounds_of, check_options, square
-from ._errors import Losses
+from ._errors import ErrorBounds
 from ._kernels import integrals
 from ._staircase import Layout, Pairs
 from ._store.store import Store, evaluate
@@ -176,7 +176,7 @@ class Plan:
 
         It covers the dropped quartets, and the rounding of those that a store keeps in float32.
         """
-        return self._losses(dm).largest()
+        return self._error_bounds(dm).largest()
 
     def energy_error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of ``tr(dm J) / 2 - tr(dm K) / 4``, in hartree.
@@ -185,7 +185,7 @@ class Plan:
         """
         dm = density_stack("dm", dm, self._pairs.starts[-1])
         # Two spins give four terms of J, and two of K with twice the factor.
-        return self._losses(dm).in_energy() * (4 if dm.shape[-3:-2] == (2,) else 1)
+        return self._error_bounds(dm).in_energy() * (4 if dm.shape[-3:-2] == (2,) else 1)
 
     def build(self, max_memory: float | None = None, *, progress: bool | None = None) -> Store:
         """Evaluate the integrals and return them as a `Store`, which serves any density.
@@ -227,11 +227,11 @@ class Plan:
             if found := integrals.select(*rule, (int(bra), int(first - starts[bra])), chunk):
                 yield chunk[:found]
 
-    def _losses(self, dm: ArrayLike) -> Losses:
+    def _error_bounds(self, dm: ArrayLike) -> ErrorBounds:
         starts = self._pairs.starts
-        losses = Losses(self._bounds, starts, density_stack("dm", dm, starts[-1]))
-        losses.add_rounding(self._pairs.threshold)
-        losses.add_below(self._level)
+        errors = ErrorBounds(self._bounds, starts, density_stack("dm", dm, starts[-1]))
+        errors.add_rounding(self._pairs.threshold)
+        errors.add_below(self._level)
         if self._is_weighted:
-            losses.add_quartets(self._candidates(_CHUNK, surviving=False))
-        return losses
+            errors.add_quartets(self._candidates(_CHUNK, surviving=False))
+        return errors

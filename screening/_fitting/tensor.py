@@ -20,7 +20,7 @@ from sparsekit.kernels.runtime.pool import get_num_threads
 from .._arguments import density_stack
 from .._basis import THREE_CENTRE, Basis, Evaluator
 from .._bounds import bounds_of
-from .._errors import Losses
+from .._errors import ErrorBounds
 from .._kernels import fitting
 from .._kernels.fitting import WIDTH
 from .._room import affordable
@@ -133,7 +133,7 @@ class FittedTensor:
 
     def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on what screening changes in any element of the fitted J and K."""
-        return self._losses(density_stack("dm", dm, self.nao)).largest()
+        return self._error_bounds(density_stack("dm", dm, self.nao)).largest()
 
     def expanded(self, start: int, stop: int) -> NDArray[np.float64]:
         """Return those auxiliary functions' rows of PySCF's `_cderi`, zero for dropped products."""
@@ -162,10 +162,10 @@ class FittedTensor:
     def _threads(self) -> int:
         return min(thread_count(), self._most_threads)
 
-    def _losses(self, dm: np.ndarray) -> Losses:
-        losses = Losses(self._products.bounds, self._basis.starts, dm)
-        losses.add_pairs(self._products.lost_fractions())
-        return losses
+    def _error_bounds(self, dm: np.ndarray) -> ErrorBounds:
+        errors = ErrorBounds(self._products.bounds, self._basis.starts, dm)
+        errors.add_pairs(self._products.lost_fractions())
+        return errors
 
     def _fill(self, shells: Basis, inverse: NDArray[np.float64], progress: bool | None) -> None:
         products, evaluator = self._products, Evaluator(shells, _NEGLIGIBLE, THREE_CENTRE)

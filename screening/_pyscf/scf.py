@@ -72,7 +72,7 @@ class Screened(_MeanField):  # type: ignore[misc]
             if share:
                 key = omega, is_fitted and not vars(self).get("only_dfj")
                 terms.setdefault(key, [0, 0])[1] = exchange * share
-        return sum(self._energy_loss(sizes, *key, *factors) for key, factors in terms.items())
+        return sum(self._energy_error(sizes, *key, *factors) for key, factors in terms.items())
 
     def undo_screening(self) -> Any:
         """Return a copy that uses PySCF's own J and K again."""
@@ -196,7 +196,7 @@ class Screened(_MeanField):  # type: ignore[misc]
         logger.timer(self, "vj and vk", *started)
         return J, K
 
-    def _energy_loss(
+    def _energy_error(
         self,
         sizes: np.ndarray,
         omega: float | None,
@@ -209,12 +209,12 @@ class Screened(_MeanField):  # type: ignore[misc]
             if not (own := self._screened_fit()) or own._is_pyscfs:
                 return 0.0
             with own.at(omega) as fit:
-                return fit.tensor()._losses(sizes).in_energy(coulomb, exchange)
+                return fit.tensor()._error_bounds(sizes).in_energy(coulomb, exchange)
         if vars(self).get("_eri") is not None:
             return 0.0
         # J and K are sums over the cycles, the initial guess and the final check.
         store, calls = self._screening.store_for(self, self.mol, omega), self.cycles + 2
-        return store._losses(sizes, calls).in_energy(coulomb, exchange)
+        return store._error_bounds(sizes, calls).in_energy(coulomb, exchange)
 
     def _screened_fit(self) -> ScreenedDF | None:
         fit = vars(self).get("with_df")

@@ -13,7 +13,7 @@ from sparsekit._core.progress import progress_bar
 
 from .._arguments import budget_in_bytes, density_stack
 from .._basis import Basis
-from .._errors import Losses
+from .._errors import ErrorBounds
 from .._kernels.staircase import Panels
 from .._room import affordable, paged_out
 from .._staircase import Layout, Pairs
@@ -127,12 +127,12 @@ class Store:
     def error_bound(self, dm: ArrayLike) -> float:
         """Return a bound on the error of every element of what `get_jk` gives for `dm`."""
         dm = density_stack("dm", dm, self.nao)
-        losses = self._losses(dm)
+        errors = self._error_bounds(dm)
         # With a `hermi` hint, these parts may be left out altogether.
-        faint = [part for *_, part in self._parts(dm, 0, True) if self._is_faint(part)]
-        if faint:
-            losses.add_whole(np.abs(faint).sum(0))
-        return losses.largest()
+        ignored = [part for *_, part in self._parts(dm, 0, True) if self._is_rounding(part)]
+        if ignored:
+            errors.add_whole(np.abs(ignored).sum(0))
+        return errors.largest()
 
     def coulomb(self, device: object = "cpu", *, dtype: Any = None, blocksize: int = 32) -> Coulomb:
         """Return the Coulomb part as a block-sparse `Operator` on `device`: see `Coulomb`.
@@ -196,15 +196,15 @@ class Store:
         """The stored integrals as ``mol.intor("int2e", aosym="s8")`` lays them out."""
         return self._engine.expand(self._panels)
 
-    def _losses(self, dm: np.ndarray, calls: int = 1) -> Losses:
+    def _error_bounds(self, dm: np.ndarray, calls: int = 1) -> ErrorBounds:
         """Those of J and K for `dm`, if they are the sums of so many calls of `get_jk`."""
-        losses = Losses(self._engine.pairs.matrix, self._engine.basis.starts, dm)
-        losses.add_below(self.threshold)
-        losses.add_rounding(self.threshold)
+        errors = ErrorBounds(self._engine.pairs.matrix, self._engine.basis.starts, dm)
+        errors.add_below(self.threshold)
+        errors.add_rounding(self.threshold)
         if not self.is_complete:
             # Each element has nao² terms in each of the up to four parts of a density.
-            losses.add_to_each(calls * 4 * self.nao**2 * self.threshold * DENSITY_MARGIN)
-        return losses
+            errors.add_to_each(calls * 4 * self.nao**2 * self.threshold * DENSITY_MARGIN)
+        return errors
 
     def _parts(
         self, dm: np.ndarray, hermi: int, with_k: bool
@@ -222,11 +222,11 @@ class Store:
                 # J sees only the symmetric part.
                 for sign in (1, -1) if with_k else (1,):
                     part = (component + sign * component.T) / 2
-                    is_noise = hermi and sign != promised and self._is_faint(part)
+                    is_noise = hermi and sign != promised and self._is_rounding(part)
                     if part.any() and not is_noise:
                         yield index, unit, sign, part
 
-    def _is_faint(self, part: NDArray[np.float64]) -> bool:
+    def _is_rounding(self, part: NDArray[np.float64]) -> bool:
         return bool(np.abs(part).max() <= _NOISE * self.threshold)
 
 
