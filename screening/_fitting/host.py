@@ -1,5 +1,6 @@
 """A fitted tensor in the host's memory, and in a temporary HDF5 file as far as it does not fit."""
 
+import tempfile
 import threading
 from collections.abc import Sequence
 from typing import Any, Final
@@ -7,7 +8,6 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsekit._core.extras import require
 from sparsekit.kernels.runtime.operands import cache_aligned
 
 from .._kernels import fitting
@@ -34,7 +34,6 @@ class HostBlocks:
         self.nbytes = count * self._block_nbytes
         budget = max(budget, 0)
         resident = count if self.nbytes <= budget else int(budget // self._block_nbytes)
-        self._files: list[Any] = []
         self._tiers = self._in_memory(resident), self._on_disk(count - resident)
 
     @property
@@ -116,8 +115,11 @@ class HostBlocks:
     def _on_disk(self, count: int) -> list[Any]:
         if not count:
             return self._in_memory(0)
-        folder = scratch_folder(count * self._block_nbytes)
-        self._files.append(file := require("pyscf.lib").H5TmpFile(dir=folder))
+        import h5py
+
+        # The name goes at once, so a job that is killed leaves nothing. The datasets keep it open.
+        with tempfile.NamedTemporaryFile(dir=scratch_folder(count * self._block_nbytes)) as named:
+            file = h5py.File(named.name, "w")
         return [file.create_dataset(None, *shape) for shape in self._shapes(count)]
 
 

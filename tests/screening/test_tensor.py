@@ -8,6 +8,7 @@ import math
 from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from pyscf import df, lib, scf
@@ -130,12 +131,13 @@ def test_a_density_costs_as_much_as_its_rank(rng):
     assert [sum(term.left.shape[1] for term in terms) for terms in found] == [8, 16, 8, 0, 40, 40]
 
 
-def test_the_file_goes_with_the_tensor_and_a_full_disk_is_named(monkeypatch, tmp_path):
+def test_the_file_has_no_name_goes_with_the_tensor_and_a_full_disk_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(lib.param, "TMPDIR", str(tmp_path))
-    built = tensor(place="disk")
-    assert len(list(tmp_path.iterdir())) == 1
-    del built
+    built, descriptors = tensor(place="disk"), psutil.Process().num_fds
     assert not list(tmp_path.iterdir())
+    while_in_use = descriptors()
+    del built
+    assert descriptors() == while_in_use - 1
     monkeypatch.setattr("shutil.disk_usage", lambda _: collections.namedtuple("Usage", "free")(10))
     with pytest.raises(OSError, match="raise max_memory, or set PYSCF_TMPDIR"):
         tensor(place="disk")
