@@ -143,7 +143,7 @@ class SquaredTriplets(Triplets):
         means = np.zeros(n) if self._means is None else A.backend.to_host(self._means)
         p, q = (np.broadcast_to(1.0, m), means.conj())[:: -1 if A.is_wide else 1]
         offsets, sums = q.conj() @ dense, np.zeros(k, dense.dtype)
-        with closing(A.tall_blocks()) as blocks:
+        with closing(A.tall_blocks(k)) as blocks:
             for rows, block in blocks:
                 image = host.multiply(block, dense)
                 image -= np.outer(p[rows], offsets)

@@ -214,13 +214,18 @@ class StreamedRectangular(Rectangular):
             y = products.multiply_gram(self._tall, x)
         return self.backend.to_device(y)
 
-    def tall_blocks(self) -> Generator[tuple[slice, HostMatrix], None, None]:
-        """One pass over the rows of `A`, or of `Aᴴ` if `is_wide`, as CSR."""
-        self.gram = None
+    def tall_blocks(self, k: int) -> Generator[tuple[slice, HostMatrix], None, None]:
+        """One pass over the rows of `A`, or of `Aᴴ` if `is_wide`, as CSR.
+
+        A block is so short that a few of its products with `k` vectors fit in the budget.
+        """
+        self.gram, most = None, int(self._view.budget // (8 * k * self.dtype.itemsize)) + 1
         with closing(row_blocks(self._tall)) as blocks:
             for start, block in blocks:
-                rows = slice(start, start + block.shape[0])
-                yield rows, block.conj(copy=False) if self.is_wide else block
+                for first in range(0, block.shape[0], most):
+                    part = block if block.shape[0] <= most else block[first : first + most]
+                    rows = slice(start + first, start + first + part.shape[0])
+                    yield rows, part.conj(copy=False) if self.is_wide else part
 
     def _product(self, view: View, dense: np.ndarray) -> np.ndarray:
         self.gram = None  # It has served, and the pass needs the budget.
