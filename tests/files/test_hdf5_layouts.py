@@ -1,5 +1,6 @@
 import json
 import sys
+from contextlib import closing
 
 import h5py
 import numpy as np
@@ -7,6 +8,9 @@ import pytest
 import scipy.sparse as sp
 
 import sparsekit as sk
+from sparsekit.files._container import ReadOptions
+from sparsekit.files._detect import open_container
+from sparsekit.files._load import read_rhs
 from tests.files.helpers import (
     anndata_file,
     assert_same,
@@ -116,6 +120,10 @@ def test_matlab_73(path, rng):
         with sk.open(path, name) as streamed:
             assert_same(streamed[:], expected)
     assert_same(sk.load(path, "b"), b)
+    with sk.open(path, "b") as F:
+        assert_same(F[3:9], b[3:9])
+    with closing(open_container(path, ReadOptions())) as file:  # as one of several ranks does
+        assert_same(read_rhs(file, "b", 23, slice(3, 9)), b[3:9])
 
 
 @pytest.mark.parametrize("format", ["csr", "csc"])

@@ -3,7 +3,9 @@
 import importlib
 import math
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 
 from ..._core.memory import require_memory
 from .._assemble import Array, value_dtype
-from .chunks import ChunkReader, chunk_reader, filters
+from .chunks import ChunkReader, bytes_per_chunk, chunk_reader, filters
 
 _COMPLEX_FIELDS = {("real", "imag"), ("r", "i"), ("re", "im")}
 _PLUGIN_NAMES = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32015: "Zstandard", 32026: "Blosc2"}
@@ -27,42 +29,6 @@ def logical_dtype(stored: np.dtype) -> np.dtype:
     if stored.names in _COMPLEX_FIELDS:
         return np.result_type(value_dtype(stored[0]), np.complex64)
     return value_dtype(stored)
-
-
-def is_complete(dataset: Any) -> bool:
-    """Whether all of `dataset` has been written. For the rest, HDF5 supplies a fill value."""
-    if is_external(dataset) or not dataset.size:
-        return True
-    if dataset.chunks:
-        counts = (-(-n // chunk) for n, chunk in zip(dataset.shape, dataset.chunks, strict=True))
-        return bool(dataset.id.get_num_chunks() >= math.prod(counts))
-    needed = math.prod(dataset.shape) * dataset.id.get_type().get_size()
-    return bool(needed <= dataset.id.get_storage_size() <= dataset.file.id.get_filesize())
-
-
-def read_dense(dataset: Any, out: Array, corner: tuple[int, int]) -> None:
-    """Fill `out` from a row and a column of `dataset` on."""
-    check_filters(dataset)
-    raw = _as_stored(out, dataset.dtype)
-    whole_rows = out.shape[1:] == dataset.shape[1 : out.ndim]
-    _read(dataset, chunk_reader(dataset, raw.dtype) if whole_rows else None, out, corner)
-
-
-def _read(dataset: Any, chunks: ChunkReader | None, out: Array, corner: tuple[int, ...]) -> None:
-    """Fill `out`, however the file spells complex numbers or booleans."""
-    raw = _as_stored(out, dataset.dtype)
-    raw = raw.reshape(*out.shape, *dataset.shape[out.ndim :]) if dataset.ndim > out.ndim else raw
-    if raw.size and not (chunks and chunks(raw.reshape(-1).view(np.uint8), corner[0])):
-        selection = dataset.id.get_space()  # h5py's slicing takes as long as a megabyte does
-        selection.select_hyperslab((*corner, 0)[: raw.ndim], raw.shape)
-        dataset.id.read(h5py.h5s.create_simple(raw.shape), selection, raw)
-        file = h5py.h5i.get_file_id(dataset.id)
-        on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2 and os.name == "posix"
-        descriptor = file.get_vfd_handle() if on_disk and not file.get_intent() else None
-        if descriptor is not None and os.fstat(descriptor).st_size < file.get_filesize():
-            raise EOFError("the file ends inside a dataset")  # for which HDF5 has supplied zeros
-    if out.dtype.kind == "b":  # arithmetic on any byte but 0 or 1 is undefined
-        np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
 
 
 def _as_stored(out: Array, stored: np.dtype) -> Array:
@@ -88,43 +54,73 @@ def check_filters(dataset: Any) -> None:
 
 
 class StoredArray:
-    """A sequence of values or indices, of which any range can be read."""
+    """The values or indices of a dataset, in its own order, of which a range can be read.
 
-    def __init__(self, dataset: Any, dtype: np.dtype | None = None) -> None:
-        if dataset.shape is None or len(dataset.shape) != 1:
-            raise ValueError(f"{dataset.name!r} has shape {dataset.shape}; expected one dimension")
-        self.dataset, self._chunk = dataset, int((dataset.chunks or (0,))[0])
-        self.dtype = logical_dtype(dataset.dtype) if dtype is None else dtype
-        # Binsparse alternates the real and imaginary parts in a real dataset.
-        self._width = 2 if self.dtype.kind == "c" and dataset.dtype.kind == "f" else 1
-        self.size: int = dataset.shape[0] // self._width
-        if dataset.shape[0] % self._width:
+    `missing` are numbers that stand for no value. If it `is_padded`, what was not written is zero.
+    """
+
+    def __init__(
+        self, dataset: Any, dtype: np.dtype, missing: Sequence[Any] = (), is_padded: bool = False
+    ) -> None:
+        self.dataset, self.dtype = dataset, dtype
+        self._missing, self._is_padded = missing, is_padded
+        self._row = math.prod(dataset.shape[1:])
+        # Binsparse and PETSc alternate the real and imaginary parts in a real dataset.
+        self._width = 2 if dtype.kind == "c" and dataset.dtype.kind == "f" else 1
+        self.size, odd = divmod(math.prod(dataset.shape), self._width)
+        if odd:
             raise ValueError(f"{dataset.name!r} has an odd length; expected pairs of numbers")
 
     @property
     def chunk_bytes(self) -> int:
-        """The least that is decoded to read anything, or 0 if entries can be read directly."""
-        return self._chunk * self.dataset.dtype.itemsize if filters(self.dataset) else 0
+        """The least that is decoded to read a row, or 0 if entries can be read directly."""
+        rows = self.dataset.chunks[0] if filters(self.dataset) else 0
+        return int(rows * self._row * self.dataset.dtype.itemsize)
 
     def check(self) -> None:
         """Fail unless the file really holds every entry, since HDF5 would supply zeros."""
-        dataset = self.dataset
+        dataset, shape = self.dataset, self.dataset.shape
         if is_external(dataset) or not self.size:
             return
         check_filters(dataset)
-        require_memory(2 * self.chunk_bytes, f"one chunk of {dataset.name!r}")
-        if not is_complete(dataset):
+        if filters(dataset):
+            require_memory(2 * bytes_per_chunk(dataset), f"one chunk of {dataset.name!r}")
+        if dataset.chunks:
+            counts = (-(-n // chunk) for n, chunk in zip(shape, dataset.chunks, strict=True))
+            complete = dataset.id.get_num_chunks() >= math.prod(counts)
+        else:
+            needed = math.prod(shape) * dataset.id.get_type().get_size()
+            complete = needed <= dataset.id.get_storage_size() <= dataset.file.id.get_filesize()
+        if not (complete or self._is_padded):
             raise ValueError(
-                f"{dataset.name!r} declares {self.size:,} entries, more than the file holds; "
-                "its writer did not finish, or the file is damaged"
+                f"{dataset.name!r} declares {self.size:,} entries, more than the file holds; parts "
+                "were never written. Only a dense dataset with fillvalue=0 may leave out zeros"
             )
 
     def read(self, start: int = 0, stop: int | None = None, buffer: Array | None = None) -> Array:
-        """Entries `start` to `stop`, in the front of `buffer` if one is given."""
+        """Whole rows, or a part of one, in the front of `buffer` if one is given."""
         count = (self.size if stop is None else stop) - start
         out = np.empty(count, self.dtype) if buffer is None else buffer[:count]
-        _read(self.dataset, self._chunks, out, (start * self._width,))
+        if count and not (self._chunks and self._chunks(out.view(np.uint8), start * out.itemsize)):
+            self._read_by_hdf5(_as_stored(out, self.dataset.dtype), start * self._width)
+        if out.dtype.kind == "b":  # arithmetic on any byte but 0 or 1 is undefined
+            np.minimum(out.view(np.uint8), 1, out=out.view(np.uint8))
+        for marker in filter(None, self._missing):
+            if (out == marker).any():
+                raise ValueError(f"it has its fill value, {marker}; expected no missing values")
         return out
+
+    def _read_by_hdf5(self, out: Array, start: int) -> None:
+        dataset = self.dataset
+        out = out.reshape((1, -1) if len(out) < self._row else (-1, *dataset.shape[1:]))
+        selection = dataset.id.get_space()  # h5py's slicing takes as long as a megabyte does
+        selection.select_hyperslab((*divmod(start, self._row), 0)[: out.ndim], out.shape)
+        dataset.id.read(h5py.h5s.create_simple(out.shape), selection, out)
+        file = h5py.h5i.get_file_id(dataset.id)
+        on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2 and os.name == "posix"
+        descriptor = file.get_vfd_handle() if on_disk and not file.get_intent() else None
+        if descriptor is not None and os.fstat(descriptor).st_size < file.get_filesize():
+            raise EOFError("the file ends inside a dataset")  # for which HDF5 has supplied zeros
 
     @cached_property
     def _chunks(self) -> ChunkReader | None:
@@ -132,22 +128,23 @@ class StoredArray:
         return chunk_reader(self.dataset, raw.dtype)
 
 
-class Repeated:
-    """An array whose entries are all the same, and are stored once or not at all."""
+@dataclass
+class Computed:
+    """An array that the file does not hold as such. `compute` gives a range of it."""
 
+    dtype: np.dtype
+    size: int
+    compute: Callable[[int, int], Any] = lambda start, stop: 0
     chunk_bytes = 0
-
-    def __init__(self, value: Array, size: int) -> None:
-        self._value, self.dtype, self.size = value, value.dtype, size
 
     def check(self) -> None:
         """There is nothing in the file to check."""
 
     def read(self, start: int = 0, stop: int | None = None, buffer: Array | None = None) -> Array:
-        count = (self.size if stop is None else stop) - start
-        out = np.empty(count, self.dtype) if buffer is None else buffer[:count]
-        out[:] = self._value
+        stop = self.size if stop is None else stop
+        out = np.empty(stop - start, self.dtype) if buffer is None else buffer[: stop - start]
+        out[:] = self.compute(start, stop)
         return out
 
 
-AnyArray = StoredArray | Repeated
+AnyArray = StoredArray | Computed

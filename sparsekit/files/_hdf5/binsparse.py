@@ -9,7 +9,7 @@ import numpy as np
 
 from .._assemble import Array, as_shape
 from .._container import MatrixInfo
-from .arrays import AnyArray, Repeated
+from .arrays import AnyArray, Computed
 from .node import Node, set_text
 from .stored import Stored, StoredDense, StoredSparse
 
@@ -21,18 +21,10 @@ ARRAYS = ("values", "indices_0", "indices_1", "pointers_to_1", "fill_value")
 _WRITTEN_VERSIONS = {STANDARD: "0.1.0", OWN: "1"}
 _READ_VERSIONS = {STANDARD: r"0\.1(\.\d+([-+].+)?)?", OWN: r"1(\.\d+)?"}
 _REQUIRED_KEYS = ("version", "format", "shape", "number_of_stored_values", "data_types")
-# format: (ours, the arrays that locate the major index)
-_SPARSE_FORMATS = {
-    "CSR": ("csr", ["pointers_to_1"]),
-    "CSC": ("csc", ["pointers_to_1"]),
-    "COO": ("coo", ["indices_0"]),
-    "COOR": ("coo", ["indices_0"]),
-    "COOC": ("coo", ["indices_0"]),
-    "DCSR": ("coo", ["indices_0", "pointers_to_1"]),
-    "DCSC": ("coo", ["indices_0", "pointers_to_1"]),
-    "BSR": ("bsr", ["pointers_to_1"]),
-}
+_COMPRESSED_FORMATS = ("CSR", "CSC", "BSR")
+_COORDINATE_FORMATS = ("COO", "COOR", "COOC", "CVEC")
 _DENSE_FORMATS = ("DVEC", "DMAT", "DMATR", "DMATC")
+_FORMATS = (*_COMPRESSED_FORMATS, "DCSR", "DCSC", *_COORDINATE_FORMATS, *_DENSE_FORMATS)
 _BY_COLUMNS = ("CSC", "COOC", "DCSC", "DMATC")
 _TYPE = re.compile(r"bint8|u?int(8|16|32|64)|float(32|64)|complex\[float(32|64)\]")
 _TYPE_NAMES = {"bool": "bint8", "complex64": "complex[float32]", "complex128": "complex[float64]"}
@@ -83,32 +75,29 @@ def translate(node: Node) -> Stored:
     descriptor, metadata = _descriptor(node)
     layout, format = str(descriptor_key(node)), descriptor["format"]
     _check_format(descriptor)
-    shape = as_shape(descriptor["shape"], ranks=(1,) if format in ("DVEC", "CVEC") else (2,))
+    is_vector = format in ("DVEC", "CVEC")
+    shape = as_shape(descriptor["shape"], ranks=(1,) if is_vector else (2,))
     values = _values(node, descriptor)
+    by_columns, structure = format in _BY_COLUMNS, descriptor.get("structure")
     if format in _DENSE_FORMATS:
-        if structure := descriptor.get("structure"):
+        if structure:
             raise ValueError(f"the structure is {structure!r}; expected none in a dense format")
         if values.size != math.prod(shape):
             raise ValueError(f"there are {values.size:,} values; expected all of shape {shape}")
         info = MatrixInfo(layout, "dense", shape, values.dtype, values.size, metadata)
-        return StoredDense(info, values, format in _BY_COLUMNS)
+        return StoredDense(info, by_columns, values)
 
     _check_conventions(node, descriptor)
-    if format == "CVEC":
-        info = MatrixInfo(layout, "coo", (*shape, 1), values.dtype, values.size, metadata)
-        zeros = Repeated(np.zeros(1, np.int32), values.size)
-        return StoredSparse(info, False, values, zeros, majors=node.array("indices_0"))
-    ours, keys = _SPARSE_FORMATS[format]
-    arrays = {key: node.array(key) for key in keys}
+    ours = format.lower() if format in _COMPRESSED_FORMATS else "coo"
     return StoredSparse(
-        MatrixInfo(layout, ours, shape, values.dtype, values.size, metadata),
-        format in _BY_COLUMNS,
+        MatrixInfo(layout, ours, (*shape, 1)[:2], values.dtype, values.size, metadata),
+        by_columns,
         values,
-        minors=node.array("indices_1"),
-        pointers=arrays.get("pointers_to_1"),
-        majors=arrays.get("indices_0"),
+        minors=Computed(np.dtype("i4"), values.size) if is_vector else node.array("indices_1"),
+        pointers=None if format in _COORDINATE_FORMATS else node.array("pointers_to_1"),
+        majors=None if format in _COMPRESSED_FORMATS else node.array("indices_0"),
         blocksize=_blocksize(descriptor, shape) if ours == "bsr" else (),
-        symmetry=_symmetry(descriptor.get("structure")),
+        symmetry=_symmetry(structure),
     )
 
 
@@ -139,9 +128,8 @@ def _descriptor(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _check_format(descriptor: dict[str, Any]) -> None:
     """Custom levels are read only where the writer has named the format that they amount to."""
-    format, known = descriptor["format"], [*_SPARSE_FORMATS, "CVEC", *_DENSE_FORMATS]
-    if format not in known:
-        raise ValueError(f"the format is {format!r}; expected one of {', '.join(known)}")
+    if (format := descriptor["format"]) not in _FORMATS:
+        raise ValueError(f"the format is {format!r}; expected one of {', '.join(_FORMATS)}")
     if custom := descriptor.get("custom"):
         transposed = dict(custom).get("transpose") == [1, 0]
         if transposed != (format in _BY_COLUMNS):
@@ -171,7 +159,7 @@ def _values(node: Node, descriptor: dict[str, Any]) -> AnyArray:
     if not iso:
         return values
     values.check()
-    return Repeated(values.read(0, 1), count)
+    return Computed(dtype, count, lambda *_: values.read())
 
 
 def _check_conventions(node: Node, descriptor: dict[str, Any]) -> None:

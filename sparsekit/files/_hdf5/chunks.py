@@ -30,7 +30,7 @@ _LEAST_PLAIN_CHUNK = 1 << 12  # the offsets of shorter ones would be a large par
 _BYTES_PER_TASK = 1 << 23  # of chunks that need only be checked
 
 ChunkReader = Callable[[Array, int], bool]
-"""Fills some bytes from a row on. False if a chunk is unusual, and so for HDF5 to judge."""
+"""Fills some bytes from an offset on. False if a chunk is unusual, and so for HDF5 to judge."""
 
 
 def filters(dataset: Any) -> dict[int, str]:
@@ -40,13 +40,13 @@ def filters(dataset: Any) -> dict[int, str]:
     return {code: name.decode(errors="replace") for code, _, _, name in found}
 
 
-def _chunk_bytes(dataset: Any) -> int:
+def bytes_per_chunk(dataset: Any) -> int:
     return int(math.prod(dataset.chunks) * dataset.dtype.itemsize)
 
 
 def _is_checksummed(dataset: Any) -> bool:
     """Whether a chunk is its items' bytes and their checksum, and worth checking here."""
-    size = _chunk_bytes(dataset)
+    size = bytes_per_chunk(dataset)
     return [*filters(dataset)] == [_FLETCHER] and size >= _LEAST_BYTES // 4 and not size % 4
 
 
@@ -67,7 +67,7 @@ def chunk_reader(dataset: Any, dtype: np.dtype) -> ChunkReader | None:
     # HDF5's versions disagree on whether a chunk's address counts the user block.
     if not by_offset or file.userblock_size or not hasattr(dataset.id, "chunk_iter"):  # HDF5 1.12.3
         return None
-    if not (_is_checksummed(dataset) if codes else _chunk_bytes(dataset) >= _LEAST_PLAIN_CHUNK):
+    if not (_is_checksummed(dataset) if codes else bytes_per_chunk(dataset) >= _LEAST_PLAIN_CHUNK):
         return None
     offsets = np.full(-(-len(dataset) // rows), -1)
     dataset.id.chunk_iter(lambda at: offsets.put(at.chunk_offset[0] // rows, at.byte_offset))
@@ -79,12 +79,12 @@ class _OffsetReader:
 
     def __init__(self, dataset: Any, offsets: Array) -> None:
         self._handle, self._descriptor = dataset.id, dataset.file.id.get_vfd_handle()
-        self._size = _chunk_bytes(dataset) if dataset.chunks else int(dataset.nbytes)
-        self._offsets, self._row_bytes = offsets, int(dataset.nbytes) // len(dataset)
-        self._is_checked, self._local = bool(filters(dataset)), threading.local()
+        self._size = bytes_per_chunk(dataset) if dataset.chunks else int(dataset.nbytes)
+        self._offsets, self._is_checked = offsets, bool(filters(dataset))
+        self._local = threading.local()
 
-    def __call__(self, out: Array, row: int) -> bool:
-        start, tasks = row * self._row_bytes, 1 if row else max(1, len(out) // _BYTES_PER_TASK)
+    def __call__(self, out: Array, start: int) -> bool:
+        tasks = 1 if start else max(1, len(out) // _BYTES_PER_TASK)
         if not 0 <= start <= len(self._offsets) * self._size - len(out) or not self._handle.valid:
             return False
         chunks = tasks, self._descriptor, self._offsets
@@ -102,11 +102,10 @@ class _OffsetReader:
         return True
 
 
-def _inflate(dataset: Any, shuffled: bool, out: Array, row: int) -> bool:
+def _inflate(dataset: Any, shuffled: bool, out: Array, start: int) -> bool:
     """zlib has a checksum of its own, so HDF5's, which follows, adds nothing."""
-    size, rows, ndim = _chunk_bytes(dataset), dataset.chunks[0], dataset.ndim
-    start, planes = row * (size // rows), dataset.dtype.itemsize if shuffled else 1
-    failed = threading.Event()
+    size, rows, ndim = bytes_per_chunk(dataset), dataset.chunks[0], dataset.ndim
+    planes, failed = dataset.dtype.itemsize if shuffled else 1, threading.Event()
 
     def fill(number: int) -> None:
         skipped, stored = dataset.id.read_direct_chunk((number * rows, 0, 0)[:ndim])
@@ -129,7 +128,7 @@ class ChunkWriter:
 
     def __init__(self, dataset: Any, poll: Callable[[], None]) -> None:
         self.dataset, self._poll, self._direct = dataset, poll, _is_checksummed(dataset)
-        size = _chunk_bytes(dataset)
+        size = bytes_per_chunk(dataset)
         self._words = np.empty(size // 4 + 1, "<u4")
         self._chunk = self._words.view(np.uint8)[:size].view(dataset.dtype).reshape(dataset.chunks)
         self._start = self._filled = 0

@@ -11,7 +11,7 @@ import numpy as np
 from .._assemble import as_shape
 from .._container import MatrixInfo
 from . import binsparse
-from .arrays import AnyArray, Repeated, is_external, logical_dtype
+from .arrays import AnyArray, Computed, StoredArray, is_external, logical_dtype
 from .node import Node
 from .stored import Stored, StoredDense, StoredSparse
 
@@ -112,8 +112,8 @@ def _matlab_sparse(node: Node) -> Stored:
     pointers = node.array("jc")
     shape = as_shape([np.asarray(node.attribute("MATLAB_sparse")).item(), pointers.size - 1])
     dtype = np.dtype(bool) if node.text("MATLAB_class") == "logical" else None
-    values: AnyArray = Repeated(np.zeros(1, dtype), 0)
-    rows: AnyArray = Repeated(np.zeros(1, np.int32), 0)
+    values: AnyArray = Computed(np.dtype(dtype), 0)
+    rows: AnyArray = Computed(np.dtype(np.int32), 0)
     if node.has("data") or node.has("ir"):  # both are left out when there are no entries
         values, rows = node.array("data", dtype), node.array("ir")
         _drop_spare_entries(values, rows, pointers)
@@ -154,13 +154,17 @@ def _is_petsc_complex(node: Node) -> bool:
 def _dense(node: Node) -> Stored:
     dataset, matlab_class = node.dataset(), node.text("MATLAB_class")
     dtype = np.dtype(bool) if matlab_class == "logical" else logical_dtype(dataset.dtype)
-    shape = dataset.shape[::-1] if matlab_class else dataset.shape
+    shape, layout = dataset.shape, "matlab-7.3" if matlab_class else "plain"
     if _is_petsc_complex(node):
         if shape[-1] != 2:
             raise ValueError(f"the dataset is marked complex and has shape {shape}; expected pairs")
         shape, dtype = shape[:-1], np.result_type(dtype, np.complex64)
-    shape, layout = as_shape(shape, (1, 2)), "matlab-7.3" if matlab_class else "plain"
+    shape = as_shape(shape, (1, 2))[:: -1 if matlab_class else 1]
     layout = "anndata" if node.has_attribute("encoding-type") else layout
     node.record.check_neutral(dataset=True)
     info = MatrixInfo(layout, "dense", shape, dtype, math.prod(shape), _metadata(node))
-    return StoredDense(info, dataset, bool(matlab_class), node.record.missing_values())
+    # What was never written is zeros only if the writer says so, as MATLAB's convention does.
+    said = dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    is_padded = bool(matlab_class or (said and not dataset.fillvalue))
+    values = StoredArray(dataset, dtype, node.record.missing_values(), is_padded)
+    return StoredDense(info, bool(matlab_class), values)

@@ -10,7 +10,7 @@ import numpy as np
 from ..._core.memory import require_memory
 from .._container import ReadOptions
 from .._record import MOST_ITEMS, Record
-from .arrays import StoredArray, check_filters, is_external
+from .arrays import StoredArray, check_filters, is_external, logical_dtype
 
 _REMEDY = "pass follow_external=True (--follow-external) if you trust the file"
 _BYTES_PER_LABEL = 200  # as bytes, as Python's string and as NumPy's
@@ -117,7 +117,9 @@ class Node:
         return dataset[()]
 
     def array(self, key: str, dtype: np.dtype | None = None) -> StoredArray:
-        return StoredArray(self.dataset(key), dtype)
+        if (dataset := self.dataset(key)).ndim != 1:
+            raise ValueError(f"{dataset.name!r} has shape {dataset.shape}; expected one dimension")
+        return StoredArray(dataset, logical_dtype(dataset.dtype) if dtype is None else dtype)
 
 
 def set_text(handle: Any, key: str, text: str) -> None:

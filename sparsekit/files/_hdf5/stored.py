@@ -1,18 +1,17 @@
 """A matrix in an HDF5 file, once its convention has been translated."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import h5py
 import numpy as np
+
+from sparsekit.kernels.indexing import index_dtype
 
 from ..._core.memory import require_memory
 from .._assemble import Array, completed, compressed, coordinates
 from .._container import MatrixInfo
-from .arrays import AnyArray, StoredArray, is_complete, read_dense
+from .arrays import AnyArray, Computed, StoredArray
 
 
 @dataclass(frozen=True)
@@ -82,56 +81,39 @@ class StoredSparse:
 
 @dataclass(frozen=True)
 class StoredDense:
-    """A dataset of the matrix's shape, or of the reverse if `by_columns`, or a flat array."""
+    """Every element, row after row, or column after column if `by_columns`."""
 
     info: MatrixInfo
-    source: Any
-    by_columns: bool = False
-    missing: Sequence[Any] = ()
+    by_columns: bool
+    values: AnyArray
+
+    @property
+    def arrays(self) -> list[AnyArray]:
+        """Those of a CSR or CSC matrix that lists every element, to be read by whole lines."""
+        count, width = self.info.shape[:: -1 if self.by_columns else 1]
+        index = index_dtype(width)
+
+        def indices(start: int, stop: int) -> Array:
+            return np.tile(np.arange(width, dtype=index), (stop - start) // max(width, 1))
+
+        pointers = Computed(np.dtype(np.int64), count + 1, lambda a, b: np.arange(a, b) * width)
+        return [self.values, Computed(index, self.values.size, indices), pointers]
 
     @property
     def streamable(self) -> bool:
         return len(self.info.shape) == 2
-
-    @property
-    def chunk_bytes(self) -> int:
-        """The least that is decoded to read a row."""
-        if isinstance(self.source, AnyArray):
-            return self.source.chunk_bytes
-        rows = (self.source.chunks or (0, 0))[self.by_columns]
-        return int(rows * self.info.shape[1] * self.info.dtype.itemsize)
-
-    @cached_property
-    def _has_holes(self) -> bool:
-        """Parts that were never written are zeros only if the writer says so, as MATLAB does."""
-        said = self.source.id.get_create_plist().fill_value_defined()
-        is_zero = said == h5py.h5d.FILL_VALUE_USER_DEFINED and not self.source.fillvalue
-        return not (self.by_columns or is_zero or is_complete(self.source))
 
     def read(self, rows: slice = slice(None)) -> Array:
         """Consecutive `rows` of a vector or a matrix, and nothing else."""
         (m, *rest), (start, stop, _) = self.info.shape, rows.indices(self.info.shape[0])
         count, width = stop - start, math.prod(rest)
         require_memory(count * width * self.info.dtype.itemsize, "a dense array of this shape")
-        if not isinstance(self.source, AnyArray):
-            if self._has_holes:
-                raise ValueError(
-                    "parts of the dataset were never written; its writer did not finish, or, if "
-                    "they are zeros, did not create it with fillvalue=0"
-                )
-            flipped = self.by_columns
-            array = np.empty((*rest, count) if flipped else (count, *rest), self.info.dtype)
-            read_dense(self.source, array, (0, start) if flipped and rest else (start, 0))
-            for marker in self.missing:
-                if marker and (array == marker).any():
-                    raise ValueError(f"it has its fill value, {marker}; expected no missing values")
-            return array.T if flipped else array
-        self.source.check()
+        self.values.check()
         if not (self.by_columns and width > 1):
-            return self.source.read(start * width, stop * width).reshape(count, *rest)
+            return self.values.read(start * width, stop * width).reshape(count, *rest)
         if count == m:
-            return self.source.read().reshape(width, m).T
-        return np.stack([self.source.read(j * m + start, j * m + stop) for j in range(width)], 1)
+            return self.values.read().reshape(width, m).T
+        return np.stack([self.values.read(j * m + start, j * m + stop) for j in range(width)], 1)
 
 
 Stored = StoredSparse | StoredDense

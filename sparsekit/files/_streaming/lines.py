@@ -6,7 +6,6 @@ back as the arrays of a CSR matrix. Nothing here grows with the file, not even t
 
 import copy
 import threading
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -64,18 +63,14 @@ class Lines:
 
     def __init__(self, file: Container, name: str, stored: Any, budget: int) -> None:
         self.file, self.name, self.label = file, name, file.label_of(name)
-        self.by_columns, self._closed = stored.info.format == "csc", threading.Event()
+        self.by_columns, self._closed = stored.by_columns, threading.Event()
         self.dtype, self.is_dense = stored.info.dtype, stored.info.format == "dense"
         self.count, self.width = stored.info.shape[:: -1 if self.by_columns else 1]
         self.entries: int = stored.info.stored
-        if self.is_dense:
-            self._values, self._indices, self._pointers = _as_compressed(stored)
-            self._chunk_bytes = stored.chunk_bytes
-        else:
-            self._values, self._indices, self._pointers = arrays = stored.arrays
-            for array in arrays:
-                array.check()
-            self._chunk_bytes = max(array.chunk_bytes for array in arrays)
+        self._values, self._indices, self._pointers = arrays = stored.arrays
+        for array in arrays:
+            array.check()
+        self._chunk_bytes = max(array.chunk_bytes for array in arrays)
         self._plan(budget)
 
     def within(self, budget: int) -> "Lines":
@@ -168,29 +163,6 @@ class Lines:
                 self._longest = max(self._longest, int(pointers[b] - pointers[a]))
         check_entry_count(int(pointers[-1]), self.entries)
         require_memory(self.threads * self._longest * entry_bytes, "the longest row or column")
-
-
-class _Computed(NamedTuple):
-    """An array of a CSR matrix that the file does not hold as such."""
-
-    dtype: np.dtype
-    compute: Callable[[int, int], Array]
-
-    def read(self, start: int, stop: int, buffer: Array | None = None) -> Array:
-        out = np.empty(stop - start, self.dtype) if buffer is None else buffer[: stop - start]
-        out[:] = self.compute(start, stop).ravel()
-        return out
-
-
-def _as_compressed(dense: Any) -> tuple[Any, Any, Any]:
-    """The values, indices and pointers of every element, to be read by whole rows."""
-    width = dense.info.shape[1]
-    index, step = index_dtype(width), max(width, 1)
-    return (
-        _Computed(dense.info.dtype, lambda a, b: dense.read(slice(a // step, b // step))),
-        _Computed(index, lambda a, b: np.tile(np.arange(width, dtype=index), (b - a) // step)),
-        _Computed(np.dtype(np.int64), lambda a, b: np.arange(a, b) * width),
-    )
 
 
 def as_bits(values: Array) -> Array:

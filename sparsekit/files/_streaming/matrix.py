@@ -368,4 +368,4 @@ def stream(
             )
         view = View.of(Lines(container, name, stored, int(max_memory * 1e6)), progress)
         labels = container.labels(name)
-    return StreamedMatrix(view.T if stored.info.format == "csc" else view, labels)
+    return StreamedMatrix(view.T if stored.by_columns else view, labels)
