@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .._core.memory import available_memory
-from ..files._container import Container, MatrixInfo, ReadOptions
+from ..files._container import Container, ReadOptions
 from ..files._detect import open_container
-from ..files._errors import reading
 from ..files._streaming.matrix import DEFAULT_MAX_MEMORY, can_stream, stream
 
 # A command holds about this many copies of a matrix that it has loaded.
@@ -66,18 +65,12 @@ def opened(path: Path, arguments: argparse.Namespace) -> closing[Container]:
     return closing(open_container(path, options))
 
 
-def describe(container: Container, name: str) -> MatrixInfo:
-    with reading(container.label_of(name)):
-        return container.describe(name)
-
-
-def load_or_stream(container: Container, name: str, max_memory: float | None) -> Any:
+def load_or_stream(
+    container: Container, name: str, max_memory: float | None, progress: bool | None
+) -> Any:
     """The matrix, left on disk if the user gave a budget or it would crowd the memory."""
-    if max_memory is not None:
-        return stream(container, name, max_memory)
-    info = describe(container, name)
+    info = container.describe(name)
     large = _WORKING_COPIES * info.stored * (info.dtype.itemsize + 4) > available_memory()
-    if large and can_stream(container, name):
-        return stream(container, name, DEFAULT_MAX_MEMORY)
-    with reading(container.label_of(name)):
-        return container.read(name)
+    if max_memory or (large and can_stream(container, name)):
+        return stream(container, name, max_memory or DEFAULT_MAX_MEMORY, progress)
+    return container.read(name)

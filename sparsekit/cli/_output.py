@@ -3,14 +3,11 @@
 import argparse
 import errno
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from .._core.extras import require
 from ..files._atomic import check_writable, replacing
@@ -37,18 +34,9 @@ def printable(text: object) -> str:
 
 
 def print_json(report: dict[str, Any]) -> None:
-    print(json.dumps(_plain(report), indent=2, allow_nan=False))
-
-
-def _plain(value: object) -> Any:
-    """`value` in JSON's own types. It has no NaN or infinity, so those become null."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """JSON has no NaN or infinity, so those become null."""
+    text = json.dumps(report, default=lambda from_numpy: from_numpy.tolist())
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

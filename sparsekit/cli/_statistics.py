@@ -16,41 +16,43 @@ _PICTURE_SIDE = 400
 
 @dataclass
 class Statistics:
+    """The fields are keys of `info`'s report. `longest` and `empty` are along the `axis`."""
+
     shape: tuple[int, int]
+    axis: str = "row"
     nnz: int = 0
     explicit_zeros: int = 0
     non_finite: int = 0
-    filled_rows: int = 0
-    longest_row: int = 0
-    below: int = 0  # how far from the diagonal the entries reach
-    above: int = 0
-    nonzero_diagonals: int = 0
+    zero_diagonals: int = 0
     positive_diagonals: int = 0
+    bandwidth: tuple[int, int] = (0, 0)  # below the diagonal, and above
+    longest: int = 0
+    empty: int = 0
     frobenius_norm: float = 0.0
 
     def __post_init__(self) -> None:
+        self.zero_diagonals, self.empty = min(self.shape), self.shape[self.axis == "column"]
         # The number of entries in each cell of a coarse grid.
         self.picture = np.zeros([min(extent, _PICTURE_SIDE) for extent in self.shape], np.int64)
 
-    def add(self, entries: HostMatrix, first_row: int = 0) -> None:
-        """Count a COO block of whole rows, which is sorted and has no duplicates."""
+    def add(self, entries: HostMatrix, first: int = 0) -> None:
+        """Count a sorted COO block without duplicates, whose rows lie along the `axis`."""
         if not entries.nnz:
             return
-        values, columns = entries.data, entries.col
-        rows = entries.row.astype(np.int64) + first_row
+        values, majors = entries.data, entries.row.astype(np.int64) + first
+        rows, columns = (majors, entries.col) if self.axis == "row" else (entries.col, majors)
         self.nnz += len(values)
         self.explicit_zeros += int((values == 0).sum())
         self.non_finite += int((~np.isfinite(values)).sum())
 
-        lengths = np.diff(np.flatnonzero(np.diff(rows, prepend=-1, append=-1)))
-        self.filled_rows += len(lengths)
-        self.longest_row = max(self.longest_row, int(lengths.max()))
+        lengths = np.diff(np.flatnonzero(np.diff(majors, prepend=-1, append=-1)))
+        self.empty -= len(lengths)
+        self.longest = max(self.longest, int(lengths.max()))
 
-        offsets = columns - rows
-        self.below = max(self.below, -int(offsets.min()))
-        self.above = max(self.above, int(offsets.max()))
+        offsets, (below, above) = columns - rows, self.bandwidth
+        self.bandwidth = max(below, -int(offsets.min())), max(above, int(offsets.max()))
         diagonal = values[offsets == 0]
-        self.nonzero_diagonals += int(np.count_nonzero(diagonal))
+        self.zero_diagonals -= int(np.count_nonzero(diagonal))
         self.positive_diagonals += int(((diagonal.real > 0) & (diagonal.imag == 0)).sum())
 
         # BLAS scales as it sums, so values beyond 1e154 do not overflow.
@@ -59,13 +61,12 @@ class Statistics:
         down, across = map(_cells, (rows, columns), self.shape, self.picture.shape)
         np.add.at(self.picture.reshape(-1), down * self.picture.shape[1] + across, 1)
 
-    def draw(self, axes: Any, *, transposed: bool) -> None:
+    def draw(self, axes: Any) -> None:
         """Show the pattern, darker where entries are denser."""
         axes.set(xlabel="column", ylabel="row")
         if not self.nnz:
             return
-        m, n = self.shape[::-1] if transposed else self.shape
-        shade = np.ma.masked_equal(np.log1p(self.picture.T if transposed else self.picture), 0)
+        (m, n), shade = self.shape, np.ma.masked_equal(np.log1p(self.picture), 0)
         axes.imshow(
             shade,
             cmap="Blues",

@@ -2,18 +2,17 @@
 
 import argparse
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from sparsekit.kernels.host import without_duplicates
 
-from .._core.progress import progress_bar
 from ..files import MatrixInfo, StreamedMatrix
 from ..files._container import ROOT, Container
 from ..files._detect import choose
-from ..files._errors import reading
 from ..files._save import as_format
-from ._input import add_input_arguments, describe, load_or_stream, opened
+from ._input import add_input_arguments, load_or_stream, opened
 from ._output import check_plot, plotting, print_json, print_table, printable, shape_text
 from ._statistics import Statistics, symmetry
 
@@ -34,45 +33,28 @@ def run(arguments: argparse.Namespace) -> int:
             _list(container, as_json=arguments.json)
             return 0
         name = choose(container, arguments.name)
-        info = describe(container, name)
-        matrix = load_or_stream(container, name, arguments.max_memory)
-        # A streamed CSC file is read as its transpose, which takes a single pass.
-        transposed = isinstance(matrix, StreamedMatrix) and matrix.format == "csc"
-        statistics, found_symmetry = _gather(matrix.T if transposed else matrix)
+        info = container.describe(name)
+        matrix = load_or_stream(container, name, arguments.max_memory, progress=None)
+        statistics, found_symmetry = _gather(matrix)
 
     if arguments.plot:
         with plotting(arguments) as axes:
-            statistics.draw(axes, transposed=transposed)
-            axes.set_title(
-                f"{printable(arguments.file.name)}: {statistics.nnz:,} entries", parse_math=False
-            )
-    report = {
-        "file": str(arguments.file),
-        **_header(name, info),
-        "dtype": str(matrix.dtype),  # an integer field in text may have had to widen
-        "nnz": statistics.nnz,
-        "explicit_zeros": statistics.explicit_zeros,
-        "non_finite": statistics.non_finite,
-        "symmetry": found_symmetry,
-        "zero_diagonals": min(statistics.shape) - statistics.nonzero_diagonals,
-        "positive_diagonals": statistics.positive_diagonals,
-        "bandwidth": (statistics.below, statistics.above)[:: -1 if transposed else 1],
-        "axis": "column" if transposed else "row",
-        "longest": statistics.longest_row,
-        "empty": statistics.shape[0] - statistics.filled_rows,
-        "frobenius_norm": statistics.frobenius_norm,
-    }
+            statistics.draw(axes)
+            title = f"{printable(arguments.file.name)}: {statistics.nnz:,} entries"
+            axes.set_title(title, parse_math=False)
+    report = {"file": str(arguments.file), **asdict(statistics), **_header(name, info)}
+    # An integer field in text may have had to widen.
+    report |= {"dtype": str(matrix.dtype), "symmetry": found_symmetry}
     (print_json if arguments.json else _print_report)(report)
     return 0
 
 
 def _holds_several(container: Container) -> bool:
     """Beside a main matrix, only sparse ones count."""
-    with reading(container.label):
-        names, main = container.candidates(), container.main()
-        if main:
-            return any(name != main and container.contents().get(name) for name in names)
-    return len(set(names)) > 1
+    names, contents = container.candidates(), container.contents()
+    if main := container.main():
+        return any(name != main and contents.get(name) for name in names)
+    return len(names) > 1
 
 
 def _gather(matrix: Any) -> tuple[Statistics, str | None]:
@@ -82,11 +64,10 @@ def _gather(matrix: Any) -> tuple[Statistics, str | None]:
         statistics = Statistics(entries.shape)
         statistics.add(entries)
         return statistics, symmetry(entries)
-    statistics = Statistics(matrix.shape)
-    with progress_bar("reading", matrix.shape[0], "rows", None, leave=False) as advance:
-        for rows, block in matrix.row_blocks():
-            statistics.add(without_duplicates(block).tocoo(copy=False), rows.start)
-            advance(block.shape[0])
+    by_columns = matrix.format == "csc"  # in the file's own order, this takes a single pass
+    statistics = Statistics(matrix.shape, "column" if by_columns else "row")
+    for rows, block in (matrix.T if by_columns else matrix).row_blocks():
+        statistics.add(block.tocoo(copy=False), rows.start)
     return statistics, None if matrix.shape[0] == matrix.shape[1] else "none"
 
 
@@ -95,9 +76,7 @@ def _header(name: str, info: MatrixInfo) -> dict[str, Any]:
 
 
 def _list(container: Container, *, as_json: bool) -> None:
-    with reading(container.label):
-        names = list(container.contents())
-    infos = {name: describe(container, name) for name in names}
+    infos = {name: container.describe(name) for name in container.contents()}
     if as_json:
         print_json({"file": container.label, "matrices": [*map(_header, infos, infos.values())]})
         return

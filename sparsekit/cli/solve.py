@@ -23,7 +23,7 @@ from ..files._detect import choose, open_container
 from ..files._errors import reading
 from ..files._load import read_rhs
 from ..files._save import as_format, check_room, write
-from ._input import add_input_arguments, describe, file_path, load_or_stream, opened
+from ._input import add_input_arguments, file_path, load_or_stream, opened
 from ._output import (
     BAD_INPUT,
     check_plot,
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_plot(arguments, arguments.file, arguments.rhs, arguments.output)
     with opened(arguments.file, arguments) as container:
         name = choose(container, arguments.name)
-        shape = describe(container, name).shape
+        shape = container.describe(name).shape
         if len(shape) != 2 or shape[0] != shape[1]:
             raise ValueError(
                 f"{container.label_of(name)} has shape {shape}; expected a square matrix"
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
         require_memory(64 * shape[0], f"solving for {shape[0]:,} unknowns")
         b, rhs = _given_rhs(arguments, shape[0], slice(0, shape[0]))
         destination = _destination(arguments, [(arguments.file, name), *rhs], b)
-        A = load_or_stream(container, name, arguments.max_memory)
+        A = load_or_stream(container, name, arguments.max_memory, progress=False)
         if not isinstance(A, StreamedMatrix):
             A = as_format(A, "bsr" if getattr(A, "format", None) == "bsr" else "csr")
         if b is None:

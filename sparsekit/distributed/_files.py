@@ -17,11 +17,10 @@ from ..files._destination import Destination
 from ..files._detect import choose, open_container
 from ..files._errors import reading
 from ..files._hdf5.arrays import StoredArray
-from ..files._hdf5.reader import Hdf5File
 from ..files._hdf5.stored import StoredSparse
 from ..files._load import Source, read_rhs
 from ..files._save import write
-from ..files._streaming.matrix import DEFAULT_MAX_MEMORY, can_stream, stream
+from ..files._streaming.matrix import DEFAULT_MAX_MEMORY, stream
 from ._matrix import DistributedMatrix, check_matrix, gather
 from ._startup import init
 
@@ -154,13 +153,11 @@ def save_vector(
 
 def _read_share(container: Container, name: str, rank: int, size: int) -> Any:
     label = container.label_of(name)
-    if not (isinstance(container, Hdf5File) and can_stream(container, name)):
+    if not isinstance(stored := container.streamable(name), StoredSparse):
         raise ValueError(
             f"{label} cannot be read in parts; expected a whole CSR matrix in HDF5. Make one with "
             "'sparsekit convert FILE NEW.h5 --sparse-format csr'"
         )
-    stored = container.stored(name)
-    assert isinstance(stored, StoredSparse)
     assert stored.pointers is not None
     if (shape := stored.info.shape)[0] != shape[1]:
         raise ValueError(f"{label} has shape {shape}; expected a square matrix")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ._errors import reading
 from ._labels import Labels
 
 ROOT = "/"
@@ -72,29 +73,49 @@ class ReadOptions:
 
 
 class Container(ABC):
-    """An open file. Its methods raise what their libraries raise: call them under `reading`."""
+    """An open file. A kind of file implements `_describe`, `_read` and perhaps `_survey`.
+
+    Those raise what their libraries raise. `contents`, `describe` and `read` translate it.
+    """
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options, self.label = path, options, str(path)
 
     def contents(self) -> dict[str, bool]:
-        """The name of every matrix and vector, and whether it is sparse. By default, one."""
-        return {ROOT: self.describe(ROOT).format != "dense"}
+        """The name of every matrix and vector, and whether it is sparse."""
+        return {name: kind for name, kind in self._members.items() if isinstance(kind, bool)}
 
-    @abstractmethod
+    def unreadable(self) -> dict[str, str]:
+        """Whatever else may be the file's matrix, and why it cannot be read."""
+        return {name: kind for name, kind in self._members.items() if isinstance(kind, str)}
+
     def describe(self, name: str) -> MatrixInfo:
         """Read the header of `name`."""
+        with reading(self.label_of(name)):
+            return self._describe(name)
 
-    @abstractmethod
     def read(self, name: str) -> Any:
         """Read `name` into a validated format class, or a NumPy array if it is dense."""
+        with reading(self.label_of(name)):
+            return self._read(name)
 
-    def read_rows(self, name: str, rows: slice) -> Any:
-        """Some rows of the dense array `name`, reading no others if the file allows."""
-        return self.read(name)[rows]
+    @cached_property
+    def _members(self) -> dict[str, bool | str]:
+        with reading(self.label):
+            return self._survey()
+
+    def _survey(self) -> dict[str, bool | str]:
+        """Both `contents` and `unreadable`. By default, one matrix."""
+        return {ROOT: self._describe(ROOT).format != "dense"}
+
+    @abstractmethod
+    def _describe(self, name: str) -> MatrixInfo: ...
+
+    @abstractmethod
+    def _read(self, name: str) -> Any: ...
 
     def streamable(self, name: str) -> Any:  # noqa: B027
-        """The stored arrays of `name`, if it is a whole CSR, CSC or dense matrix in HDF5."""
+        """The stored arrays of `name`, if it is dense or a whole CSR or CSC matrix, in HDF5."""
 
     def labels(self, name: str) -> tuple[Labels, ...]:
         """Those of each axis of `name`."""
@@ -106,17 +127,13 @@ class Container(ABC):
 
     def besides(self, name: str, kept: Collection[str]) -> list[str]:
         """What the file holds besides `name`, and the `kept` labels and companions."""
-        return [key for key in (*self.contents(), *self.unreadable()) if key != name]
+        return [key for key in self._members if key != name]
 
     def close(self) -> None:  # noqa: B027 (most containers hold nothing open)
         """Release the file."""
 
     def holds(self, name: str) -> bool:
         return name in self.contents()
-
-    def unreadable(self) -> dict[str, str]:
-        """Whatever else may be the file's matrix, and why it cannot be read."""
-        return {}
 
     def main(self) -> str | None:
         """The matrix that the file's convention makes the main one."""
@@ -151,19 +168,17 @@ class LoadedFile(Container):
     def load(self) -> Iterator[tuple[str, Any]]:
         """Each name, with its validated matrix or else the reason why it cannot be read."""
 
-    def contents(self) -> dict[str, bool]:
-        found = self._found.items()
-        return {key: hasattr(item, "format") for key, item in found if not isinstance(item, str)}
+    def _survey(self) -> dict[str, bool | str]:
+        return {
+            k: v if isinstance(v, str) else hasattr(v, "format") for k, v in self._found.items()
+        }
 
-    def unreadable(self) -> dict[str, str]:
-        return {key: item for key, item in self._found.items() if isinstance(item, str)}
-
-    def describe(self, name: str) -> MatrixInfo:
+    def _describe(self, name: str) -> MatrixInfo:
         matrix = self._found[name]
         format = getattr(matrix, "format", "dense")
         return MatrixInfo(self.layout, format, matrix.shape, matrix.dtype, matrix.size)
 
-    def read(self, name: str) -> Any:
+    def _read(self, name: str) -> Any:
         return self._found[name]
 
     @cached_property

@@ -80,9 +80,7 @@ def load(
     """
     options = ReadOptions(orientation, shape, decimal, follow_external, header, index)
     with closing(open_container(path, options)) as container:
-        name = choose(container, name)
-        with reading(container.label_of(name)):
-            return container.read(name)
+        return container.read(choose(container, name))
 
 
 def list_matrices(
@@ -127,20 +125,13 @@ def list_matrices(
     """
     options = ReadOptions(orientation, shape, decimal, follow_external, header, index)
     with closing(open_container(path, options)) as container:
-        with reading(container.label):
-            names = [name for name, sparse in container.contents().items() if sparse or dense]
-        infos = {}
-        for name in names:
-            with reading(container.label_of(name)):
-                infos[name] = container.describe(name)
-        return infos
+        contents = container.contents()
+        return {name: container.describe(name) for name in contents if dense or contents[name]}
 
 
 def read_rhs(container: Container, name: str, n: int, rows: slice) -> Array:
     """Some `rows` of right-hand sides for `n` unknowns. A single row or column gives a vector."""
-    label = container.label_of(name)
-    with reading(label):
-        info = container.describe(name)
+    label, info = container.label_of(name), container.describe(name)
     if info.shape[:1] != (n,) and info.shape != (1, n):
         raise ValueError(
             f"{label} has shape {info.shape}; expected {n:,} values, or {n:,} rows with a column "
@@ -150,8 +141,8 @@ def read_rhs(container: Container, name: str, n: int, rows: slice) -> Array:
         is_upright = info.shape[0] == n
         columns = info.shape[1] if is_upright and len(info.shape) == 2 else 1
         require_memory((rows.stop - rows.start) * columns * info.dtype.itemsize, "its dense form")
-        if is_upright and info.format == "dense":
-            part = container.read_rows(name, rows)
+        if is_upright and info.format == "dense" and (stored := container.streamable(name)):
+            part = stored.read(rows)
         else:
             whole = container.read(name) if is_upright else container.read(name).T
             part = whole.tocsr()[rows].toarray() if scipy.sparse.issparse(whole) else whole[rows]

@@ -19,7 +19,6 @@ from .._core.dense import as_array
 from .._core.extras import is_sparse_tensor, is_tensor
 from .._core.memory import require_memory
 from .._core.operator import Operator
-from .._core.validation import check_structure
 from .._torch.conversion import from_tensor
 from ._assemble import Array, value_dtype
 from ._atomic import replacing
@@ -147,7 +146,7 @@ def write(destination: Destination, A: Any, sparse_format: str | None = None) ->
             return
         A = A[:]
     A = A if sparse_format is None else as_format(A, sparse_format)
-    (_write_sparse if scipy.sparse.issparse(A) else _write_dense)(destination, A)
+    _write_whole(destination, A)
 
 
 def check_request(destination: Destination, shape: Any, sparse_format: str | None) -> None:
@@ -215,13 +214,9 @@ def as_sparse(argument: str, matrix: Any) -> Any:
     if matrix.ndim != 2:
         raise ValueError(f"{argument} has shape {matrix.shape}; expected two dimensions")
     storable_dtype(argument, matrix.dtype)
-    if matrix.format not in ("csr", "csc", "bsr", "coo"):
-        return from_scipy(matrix)
-    check_structure(matrix)
-    if matrix.format == "coo":
-        return scipy.sparse.coo_array((matrix.data, matrix.coords), shape=matrix.shape)
-    arrays = matrix.data, matrix.indices, matrix.indptr
-    return getattr(scipy.sparse, f"{matrix.format}_array")(arrays, shape=matrix.shape)
+    if (checked := from_scipy(matrix)).format == "coo":  # the one format that takes its flag along
+        checked.has_canonical_format = False
+    return checked
 
 
 def as_dense(argument: str, given: Any) -> Array:
@@ -267,7 +262,7 @@ def _write_streamed(destination: Destination, A: StreamedMatrix, format: str) ->
             return
         with whole_file(destination) as file:
             count, entries = rows.count_entries(view), (_entries(*each, format) for each in blocks)
-            matrix_market.write_coordinate(file, A, count, entries)
+            matrix_market.write_blocks(file, A, count, entries)
 
 
 def _entries(start: int, lines: Any, format: str) -> tuple[Any, ...]:
@@ -275,43 +270,31 @@ def _entries(start: int, lines: Any, format: str) -> tuple[Any, ...]:
     return lines.data, *(major.astype(np.int64) + start, minor)[:: 1 if format == "csr" else -1]
 
 
-def _write_sparse(destination: Destination, matrix: Any) -> None:
-    if destination.is_hdf5:
-        from ._hdf5.writer import write_sparse
-
-        if destination.format == "anndata" and matrix.format not in ("csr", "csc"):
-            require_memory(8 * matrix.shape[0], f"a CSR matrix of shape {matrix.shape}")
-            matrix = matrix.tocsr()
-        write_sparse(destination, without_duplicates(matrix))
-    elif destination.format == "npz":
-        with whole_file(destination) as file:
-            scipy.sparse.save_npz(file, matrix, compressed=destination.compression is not None)
-    elif destination.format == "matrix-market":
-        summed = without_duplicates(matrix) if matrix.dtype.kind in "biu" else matrix
-        entries = summed.tocoo(copy=False)
-        with whole_file(destination) as file:
-            matrix_market.write_coordinate(
-                file, entries, entries.nnz, [(entries.data, *entries.coords)]
-            )
-    else:
+def _write_whole(destination: Destination, A: Any) -> None:
+    format, is_sparse = destination.format, scipy.sparse.issparse(A)
+    if is_sparse and format in ("npy", "text"):
         raise ValueError(
-            f"A is sparse and a {destination.format} file is dense; write .h5, .mtx or .npz, or "
+            f"A is sparse and a {format} file is dense; write .h5, .mtx or .npz, or "
             "save A.toarray()"
         )
-
-
-def _write_dense(destination: Destination, array: Array) -> None:
     if destination.is_hdf5:
-        from ._hdf5.writer import write_dense
+        from ._hdf5.writer import write_dense, write_sparse
 
-        write_dense(destination, array)
+        if is_sparse and format == "anndata" and A.format not in ("csr", "csc"):
+            A = as_format(A, "csr")
+        if is_sparse:
+            write_sparse(destination, without_duplicates(A))
+        else:
+            write_dense(destination, A)
         return
     with whole_file(destination) as file:
-        if destination.format == "matrix-market":
-            matrix_market.write_array(file, array)
-        elif destination.format == "text":
-            write_table(file, array, _SEPARATORS.get(format_suffix(destination.path), " "))
-        elif destination.format == "npy":
-            np.save(file, array)
+        if format == "matrix-market":
+            matrix_market.write_whole(file, A)
+        elif format == "text":
+            write_table(file, A, _SEPARATORS.get(format_suffix(destination.path), " "))
+        elif format == "npy":
+            np.save(file, A)
+        elif is_sparse:
+            scipy.sparse.save_npz(file, A, compressed=destination.compression is not None)
         else:
-            (np.savez_compressed if destination.compression else np.savez)(file, array)
+            (np.savez_compressed if destination.compression else np.savez)(file, A)

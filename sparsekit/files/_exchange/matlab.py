@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import scipy.io
 
+from ..._core.convert import from_scipy
 from ..._core.memory import require_memory
-from .._assemble import compressed, coordinates, value_dtype
+from .._assemble import value_dtype
 from .._container import LoadedFile
 
 _HEADER_BYTES = 128
@@ -117,9 +118,5 @@ class Matlab5File(LoadedFile):
 
 
 def _validated(array: Any, dtype: np.dtype) -> Any:
-    if isinstance(array, np.ndarray):
-        return array.astype(dtype, copy=False)
-    values = array.data.astype(dtype, copy=False)
-    if array.format == "coo":
-        return coordinates(values, array.row, array.col, array.shape)
-    return compressed("csc", values, array.indices, array.indptr, array.shape)
+    checked = array if isinstance(array, np.ndarray) else from_scipy(array)
+    return checked.astype(dtype, copy=False)

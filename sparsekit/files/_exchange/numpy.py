@@ -31,14 +31,14 @@ _PICKLED = (
 
 
 class NpyFile(Container):
-    def describe(self, name: str) -> MatrixInfo:
+    def _describe(self, name: str) -> MatrixInfo:
         with self.path.open("rb") as file:
             return _dense_info("npy", *_read_header(file, self.path.stat().st_size))
 
     def holds_only(self, name: str) -> bool:
         return True
 
-    def read(self, name: str) -> Any:
+    def _read(self, name: str) -> Any:
         info = self.describe(name)
         require_memory(info.stored * info.dtype.itemsize, f"an array of shape {info.shape}")
         return np.load(self.path).astype(info.dtype, copy=False)
@@ -56,26 +56,22 @@ class NpzFile(Container):
     def close(self) -> None:
         self._zip.close()
 
-    def contents(self) -> dict[str, bool]:
+    def _survey(self) -> dict[str, bool | str]:
         # Never offer the parts of a sparse matrix as if one of them were the matrix.
         sparse = any(self._headers.keys() >= {*signs.split()} for signs in _SIGNS_OF_SPARSE)
-        return dict.fromkeys([ROOT] * sparse, True) | {
-            name: False
-            for name, (shape, dtype) in self._headers.items()
-            if len(shape) in (1, 2)
-            and dtype.kind in "biufc"
-            and not (sparse and name in _SPARSE_MEMBERS)
-        }
-
-    def unreadable(self) -> dict[str, str]:
-        """`np.savez(path, A=A, b=b)` pickles a sparse A."""
-        headers = self._headers.items()
-        return {name: _PICKLED for name, (shape, dtype) in headers if dtype.hasobject and not shape}
+        found: dict[str, bool | str] = {ROOT: True} if sparse else {}
+        for name, (shape, dtype) in self._headers.items():
+            is_part = sparse and name in _SPARSE_MEMBERS
+            if dtype.hasobject and not shape:  # `np.savez(path, A=A, b=b)` pickles a sparse A
+                found[name] = _PICKLED
+            elif len(shape) in (1, 2) and dtype.kind in "biufc" and not is_part:
+                found[name] = False
+        return found
 
     def holds_only(self, name: str) -> bool:
         return name == ROOT and {f"{key}.npy" for key in _SPARSE_MEMBERS} >= {*self._zip.namelist()}
 
-    def describe(self, name: str) -> MatrixInfo:
+    def _describe(self, name: str) -> MatrixInfo:
         if name != ROOT:
             return _dense_info("npz", *self._headers[name])
         stored, dtype = self._header("data")
@@ -90,7 +86,7 @@ class NpzFile(Container):
             raise ValueError(f"the format is {format!r}; expected csr, csc, bsr, coo or dia")
         return MatrixInfo("npz", format, (*shape, 1)[:2], value_dtype(dtype), math.prod(stored))
 
-    def read(self, name: str) -> Any:
+    def _read(self, name: str) -> Any:
         info = self.describe(name)
         values = self._array("data" if name == ROOT else name).astype(info.dtype, copy=False)
         if name != ROOT:

@@ -67,8 +67,8 @@ class StoredArray:
         self._row = math.prod(dataset.shape[1:])
         # Binsparse and PETSc alternate the real and imaginary parts in a real dataset.
         self._width = 2 if dtype.kind == "c" and dataset.dtype.kind == "f" else 1
-        self.size, odd = divmod(math.prod(dataset.shape), self._width)
-        if odd:
+        self.size: int = math.prod(dataset.shape) // self._width
+        if math.prod(dataset.shape) % self._width:
             raise ValueError(f"{dataset.name!r} has an odd length; expected pairs of numbers")
 
     @property

@@ -1,6 +1,5 @@
 """Making room for a matrix in a draft of an HDF5 file, and touching nothing else in it."""
 
-import copy
 import errno
 import shutil
 from collections.abc import Iterator
@@ -35,9 +34,9 @@ def editing(destination: Destination) -> Iterator[Draft]:
             shutil.copyfile(destination.path, path)
         with Draft(path, destination) as draft:
             with draft.change() as file:
-                _check_name(file, destination)
+                _check_name(file, destination, destination.name)
                 kept = _other_attributes(file, destination.name)
-                _vacate(file, destination)
+                _vacate(file, destination, destination.name)
                 if (labels := destination.labels) and destination.format == "anndata":
                     anndata.complete(draft, destination.name, (*(x.size for x in labels),), *labels)
             yield draft
@@ -49,12 +48,11 @@ def editing(destination: Destination) -> Iterator[Draft]:
 
 def make_room(draft: Draft, name: str) -> None:
     """Free a further `name`, on the same terms as the destination's own."""
-    other = copy.copy(draft.destination)
-    other.name, node = name, Node(draft.file).child(name)
-    if other.overwrite and node.is_group and node.encoding[0] == "dataframe":
+    destination, node = draft.destination, Node(draft.file).child(name)
+    if destination.overwrite and node.is_group and node.encoding[0] == "dataframe":
         del draft.file[name]
-    _check_name(draft.file, other)
-    _vacate(draft.file, other)
+    _check_name(draft.file, destination, name)
+    _vacate(draft.file, destination, name)
 
 
 @contextmanager
@@ -71,12 +69,12 @@ def vacant(destination: Destination) -> Iterator[None]:
     with file:
         if file.mode != "r":  # within a process, HDF5 shares the file that it has open
             raise busy
-        _check_name(file, destination)
+        _check_name(file, destination, destination.name)
         yield
 
 
-def _check_name(file: Any, destination: Destination) -> None:
-    name, node = destination.name, Node(file)
+def _check_name(file: Any, destination: Destination, name: str) -> None:
+    node = Node(file)
     if destination.format == "anndata":
         anndata.check_place(file, name)
     elif is_anndata(file):
@@ -113,8 +111,7 @@ def _other_attributes(file: Any, name: str) -> dict[str, tuple[Any, Any]]:
     return {key: (handle.attrs[key], handle.attrs.get_id(key).dtype) for key in keys}
 
 
-def _vacate(file: Any, destination: Destination) -> None:
-    name = destination.name
+def _vacate(file: Any, destination: Destination, name: str) -> None:
     node = Node(file).child(name)
     if node.handle is None:
         parent = file

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import h5py
 
 from .._container import ROOT, Container, MatrixInfo, ReadOptions
+from .._errors import reading
 from .._labels import Labels
 from . import frames, layouts
 from .labels import labels_of
-from .node import Node
-from .stored import Stored, StoredDense
+from .node import Node, is_anndata
+from .stored import Stored
 
 _MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
@@ -34,17 +34,9 @@ class Hdf5File(Container):
         if self._owned:
             self._root.handle.close()
 
-    def contents(self) -> dict[str, bool]:
-        return {name: kind for name, kind in self._found.items() if isinstance(kind, bool)}
-
-    def unreadable(self) -> dict[str, str]:
-        found = {name: kind for name, kind in self._found.items() if isinstance(kind, str)}
-        lacks_main = self._root.has("obs", "var") and not self._root.has("X")
-        return {"X": "the file has none"} | found if lacks_main else found
-
     def main(self) -> str | None:
         root = self._root
-        if root.has("X") and (root.has("obs", "var") or root.encoding[0] == "anndata"):
+        if root.has("X") and is_anndata(root.handle):
             return "X"
         if root.has("matrix") and (root.has("row_attrs") or root.has("col_attrs")):  # Loom
             return "matrix"
@@ -65,18 +57,15 @@ class Hdf5File(Container):
             raise ValueError(reason)
         return True
 
-    def describe(self, name: str) -> MatrixInfo:
-        return self.stored(name).info
+    def _describe(self, name: str) -> MatrixInfo:
+        return self._stored(name).info
 
-    def read(self, name: str) -> Any:
-        return self.stored(name).read()
-
-    def read_rows(self, name: str, rows: slice) -> Any:
-        stored = self.stored(name)
-        return stored.read(rows) if isinstance(stored, StoredDense) else stored.read()[rows]
+    def _read(self, name: str) -> Any:
+        return self._stored(name).read()
 
     def streamable(self, name: str) -> Stored | None:
-        return stored if (stored := self.stored(name)).streamable else None
+        with reading(self.label_of(name)):
+            return stored if (stored := self._stored(name)).streamable else None
 
     def labels(self, name: str) -> tuple[Labels, ...]:
         return labels_of(self._root.child(name), self.describe(name).shape, self.label_of(name))
@@ -109,15 +98,13 @@ class Hdf5File(Container):
 
         return list(others(self._root, ""))
 
-    def stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> Stored:
         node = self._root.child(name)
         if (translate := layouts.recognise(node)) is None:
             raise ValueError("this is not a matrix in any layout that sparsekit knows")
         return translate(node)
 
-    @cached_property
-    def _found(self) -> dict[str, bool | str]:
-        """Whether each matrix is sparse, or else why it cannot be read."""
+    def _survey(self) -> dict[str, bool | str]:
         found: dict[str, bool | str] = {}
         seen = set()
         pending: list[tuple[str, Node | str]] = [("", self._root)]
@@ -132,4 +119,6 @@ class Hdf5File(Container):
                 hidden = (*_MATLAB_INTERNALS, *layouts.parts(node))
                 members = (member for member in node.children() if member[0] not in hidden)
                 pending += [(f"{name}/{key}".lstrip("/"), child) for key, child in members]
+        if self._root.has("obs", "var") and not self._root.has("X"):
+            found["X"] = "the file has none"
         return dict(sorted(found.items()))

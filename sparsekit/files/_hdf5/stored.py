@@ -86,6 +86,7 @@ class StoredDense:
     info: MatrixInfo
     by_columns: bool
     values: AnyArray
+    streamable = True
 
     @property
     def arrays(self) -> list[AnyArray]:
@@ -98,10 +99,6 @@ class StoredDense:
 
         pointers = Computed(np.dtype(np.int64), count + 1, lambda a, b: np.arange(a, b) * width)
         return [self.values, Computed(index, self.values.size, indices), pointers]
-
-    @property
-    def streamable(self) -> bool:
-        return len(self.info.shape) == 2
 
     def read(self, rows: slice = slice(None)) -> Array:
         """Consecutive `rows` of a vector or a matrix, and nothing else."""

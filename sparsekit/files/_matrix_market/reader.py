@@ -31,12 +31,12 @@ class MatrixMarketFile(Container):
         with open_text(self.path) as stream:
             return read_header(stream)
 
-    def describe(self, name: str) -> MatrixInfo:
+    def _describe(self, name: str) -> MatrixInfo:
         header = self._header
         kind, shape = ("coo", (*header.shape, 1)[:2]) if header.sparse else ("dense", header.shape)
         return MatrixInfo("matrix-market", kind, shape, header.dtype, header.entries)
 
-    def read(self, name: str) -> Any:
+    def _read(self, name: str) -> Any:
         header = self._header
         entry = header.dtype.itemsize + header.index_columns * index_dtype(*header.shape).itemsize
         require_memory(  # a triangle and the whole matrix exist together

@@ -8,12 +8,14 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from sparsekit.kernels.host import without_duplicates
+
 from .._assemble import Array
 
 _ENTRIES_AT_ONCE = 1 << 20
 
 
-def write_coordinate(
+def write_blocks(
     file: BinaryIO, matrix: Any, count: int, blocks: Iterable[tuple[Array, ...]]
 ) -> None:
     """Write `matrix`, whose `count` values, rows and columns come in `blocks`."""
@@ -25,8 +27,14 @@ def write_coordinate(
             file.write(_body(scipy.sparse.coo_array((values.astype(written), coords), (m, n))))
 
 
-def write_array(file: BinaryIO, array: Array) -> None:
-    """Write a dense matrix, or a vector as one column."""
+def write_whole(file: BinaryIO, array: Any) -> None:
+    """Write a sparse or dense matrix, or a vector as one column."""
+    if scipy.sparse.issparse(array):
+        # Duplicates of a narrow type may sum to another value than a reader's int64 would give.
+        summed = without_duplicates(array) if array.dtype.kind in "biu" else array
+        entries = summed.tocoo(copy=False)
+        write_blocks(file, entries, entries.nnz, [(entries.data, *entries.coords)])
+        return
     (field, written), (rows, columns) = _field(array.dtype), (*array.shape, 1)[:2]
     file.write(f"%%MatrixMarket matrix array {field} general\n{rows} {columns}\n".encode())
     if array.size:

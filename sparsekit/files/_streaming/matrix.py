@@ -205,9 +205,8 @@ class StreamedMatrix:
     def _select(self, *keys: Any) -> "StreamedMatrix":
         view, labels = self._view, list(self._labels)
         for axis, key in enumerate(keys):
-            if not is_all(
-                positions := as_positions(key, labels[axis], AXES[axis]), view.shape[axis]
-            ):
+            positions = as_positions(key, labels[axis], AXES[axis])
+            if not is_all(positions, view.shape[axis]):
                 view = view.select(axis, positions)
                 labels[axis] = labels[axis].select(positions, size(positions))
         return StreamedMatrix(view, tuple(labels))
@@ -348,9 +347,7 @@ def open(
 
 def can_stream(container: Container, name: str) -> bool:
     """Whether `name` is a whole CSR or CSC matrix in HDF5."""
-    with reading(container.label_of(name)):
-        stored = container.streamable(name)
-    return stored is not None and stored.info.format != "dense"
+    return container.streamable(name) is not None and container.describe(name).format != "dense"
 
 
 def stream(
@@ -359,9 +356,8 @@ def stream(
     """`open`, on a container, which is closed when the result is."""
     if not 0 < max_memory < np.inf:
         raise ValueError(f"max_memory is {max_memory}; expected a positive number of megabytes")
-    label = container.label_of(name)
-    with reading(label):
-        if (stored := container.streamable(name)) is None:
+    with reading(container.label_of(name)):
+        if (stored := container.streamable(name)) is None or len(stored.info.shape) != 2:
             raise ValueError(
                 "only a whole CSR, CSC or dense matrix in HDF5 can be streamed; load this one, or "
                 "run 'sparsekit convert FILE NEW.h5 --sparse-format csr'"

@@ -157,9 +157,8 @@ class View:
     @classmethod
     def of(cls, lines: Lines, progress: bool | None) -> "View":
         major, minor = (Axis(slice(0, n), slice(0, n)) for n in (lines.count, lines.width))
-        return cls(
-            (lines.count, lines.width), lines.dtype, (Tile(lines, 0, major, minor),), progress
-        )
+        tile = Tile(lines, 0, major, minor)
+        return cls((lines.count, lines.width), lines.dtype, (tile,), progress)
 
     @classmethod
     def stack(cls, views: Sequence["View"]) -> "View":
