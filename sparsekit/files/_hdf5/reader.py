@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from .._container import ROOT, Container, MatrixInfo, ReadOptions
-from .._errors import reading
+from .._errors import FileFormatError, reading
 from .._labels import Labels
 from . import frames, layouts
 from .labels import labels_of
@@ -77,7 +77,7 @@ class Hdf5File(Container):
             if all(picked[axis] is None for axis in filter(None, axes)):
                 found[key] = node.handle
             elif axes[1:] == (None,) and not node.is_group and layouts.recognise(node):
-                with suppress(MemoryError):  # it is then named among what is left out
+                with suppress(FileFormatError, MemoryError):  # it is then named as left out
                     found[key] = self.read(key)[picked[str(axes[0])]]
         return found
 
