@@ -7,14 +7,18 @@ MINRES or GMRES two reductions and one of BiCGSTAB three, and a preconditioner a
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
-from sparsekit.kernels.arrays import Array, HostMatrix, Vectors
+from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, as_tensor
 from sparsekit.kernels.interface import Backend, IfAsked, Packed, Scalars, Term
+from sparsekit.kernels.optional import RankBackend
 
-from ._communicators import Communicator
+from ._ranks import Counts, Ranks
 
 
 def _arithmetic(operation: Callable[..., Array]) -> Callable[..., Array]:
@@ -53,14 +57,25 @@ def _reduced(value: Any) -> Any:
     return value.find() if isinstance(value, _DeferredSum) else value
 
 
-class DistributedBackend(Backend):
-    """The devices of all ranks as one, for vectors of length `n`. Shapes given to it are local."""
+def distributed_backend(ranks: Ranks, device: Backend) -> "DistributedBackend":
+    """`device` together with its like on the other ranks, talking in the quickest way there is."""
+    is_direct = ranks.device_group is not None and device is ranks.backend
+    is_direct &= device.require(RankBackend).has_all_to_all(ranks.size)
+    return (_DeviceDirect if is_direct else DistributedBackend)(ranks, device)
 
-    def __init__(self, communicator: Communicator, n: int) -> None:
-        self._communicator, self._local, self._n = communicator, communicator.backend, n
-        self.name, self.steps_per_read = communicator.backend.name, communicator.steps_per_read
+
+class DistributedBackend(Backend):
+    """The devices of all ranks as one, talking through the hosts. Shapes given to it are local."""
+
+    def __init__(self, ranks: Ranks, local: Backend) -> None:
+        self.ranks, self.local, self.name = ranks, local, local.name
         self._waiting: list[Array] = []
         self._totals: list[Array] = []
+
+    def exchange(self, outgoing: Array, sends: Counts, receives: Counts) -> Callable[[], Array]:
+        """`Ranks.exchange` for arrays of the device."""
+        wait = self.ranks.exchange(self.local.to_host(outgoing), sends, receives)
+        return lambda: self.local.to_device(wait())
 
     def sum(self, part: IfAsked) -> IfAsked:
         """The sum of every rank's `part`, to be reduced when it is first needed."""
@@ -72,77 +87,114 @@ class DistributedBackend(Backend):
         def find() -> Array:
             if not totals:
                 parts, self._waiting, self._totals = self._waiting, [], []
-                totals.extend(self._communicator.all_reduce(parts))
+                joined, end = self._all_reduce(parts), 0
+                for each in parts:
+                    total = joined[end : (end := end + prod(each.shape))].reshape(each.shape)[()]
+                    totals.append(total if total.dtype == each.dtype else total.real)
             return totals[at]
 
         return _DeferredSum(find)
 
+    def _all_reduce(self, parts: Sequence[Array]) -> Array:
+        """The sums of some small arrays over the ranks, flat and end to end."""
+        joined = np.concatenate([self.local.to_host(part) for part in parts], axis=None)
+        return self.local.to_device(self.ranks.total(joined))
+
     def whole_length(self, n: int) -> int:
-        return self._n
+        return int(self.ranks.total(n))
 
     # Steps that make sums, or use them
 
     def dot(self, x: Vectors, y: Vectors) -> Scalars:
-        return self.sum(self._local.dot(x, y))
+        return self.sum(self.local.dot(x, y))
 
     def axpby(self, out: Vectors, *terms: Term, norm: bool = False) -> Scalars:
         known = [(_reduced(coefficient), vectors) for coefficient, vectors in terms]
-        return self.sum(self._local.axpby(out, *known, norm=norm))
+        return self.sum(self.local.axpby(out, *known, norm=norm))
 
     def scale_rows(
         self, diagonal: Vectors, x: Vectors, out: Vectors, against: Vectors | None = None
     ) -> Scalars | None:
-        return self.sum(self._local.scale_rows(diagonal, x, out, against))
+        return self.sum(self.local.scale_rows(diagonal, x, out, against))
 
     def cg_residual(
         self, r: Vectors, q: Vectors, alpha: Scalars, diagonal: Vectors | None
     ) -> tuple[Scalars, Scalars]:
-        squares, rho = self._local.cg_residual(r, q, alpha, diagonal)
+        squares, rho = self.local.cg_residual(r, q, alpha, diagonal)
         return self.sum(squares), self.sum(rho)
 
     def project(self, basis: Sequence[Vectors], count: int) -> Array:
-        return self.sum(self._local.project(basis, count))
+        return self.sum(self.local.project(basis, count))
 
     def accumulate(self, out: Vectors, basis: Sequence[Vectors], weights: Array) -> Scalars:
-        return self.sum(self._local.accumulate(out, basis, weights))
+        return self.sum(self.local.accumulate(out, basis, weights))
 
     def substitute(self, inverse: Array, products: Array) -> Array:
-        return self._local.substitute(inverse, _reduced(products))
+        return self.local.substitute(inverse, _reduced(products))
 
     def ratio(self, numerator: Scalars | float, denominator: Scalars) -> Scalars:
-        return self._local.ratio(_reduced(numerator), _reduced(denominator))
+        return self.local.ratio(_reduced(numerator), _reduced(denominator))
 
     def to_host(self, array: Array) -> np.ndarray:
-        return self._local.to_host(_reduced(array))
+        return self.local.to_host(_reduced(array))
 
     def run(self, steps: Iterator[Sequence[Array]], count: int) -> list[list[Any]]:
-        return self._local.run((tuple(map(_reduced, step)) for step in steps), count)
+        return self.local.run((tuple(map(_reduced, step)) for step in steps), count)
 
     # What concerns this rank alone
 
     def cg_direction(self, *arguments: Any, **named: Any) -> None:
-        self._local.cg_direction(*arguments, **named)
+        self.local.cg_direction(*arguments, **named)
 
     def working_dtype(self, dtype: np.dtype) -> np.dtype:
-        return self._local.working_dtype(dtype)
+        return self.local.working_dtype(dtype)
 
     def pack(self, matrix: HostMatrix, dtype: np.dtype | None, layout: str) -> Packed:
-        return self._local.pack(matrix, dtype, layout)
+        return self.local.pack(matrix, dtype, layout)
 
     def to_device(self, array: Any) -> Array:
-        return self._local.to_device(array)
+        return self.local.to_device(array)
 
     def adopt(self, rows: Array) -> Vectors:
-        return self._local.adopt(rows)
+        return self.local.adopt(rows)
 
     def fetch(self, vectors: Vectors) -> np.ndarray:
-        return self._local.fetch(vectors)
+        return self.local.fetch(vectors)
 
     def zeros(self, k: int, n: int, dtype: np.dtype) -> Vectors:
-        return self._local.zeros(k, n, dtype)
+        return self.local.zeros(k, n, dtype)
 
     def basis(self, size: int, k: int, n: int, dtype: np.dtype) -> Sequence[Vectors]:
-        return self._local.basis(size, k, n, dtype)
+        return self.local.basis(size, k, n, dtype)
 
     def clear(self, vectors: Vectors, index: int) -> None:
-        self._local.clear(vectors, index)
+        self.local.clear(vectors, index)
+
+
+class _DeviceDirect(DistributedBackend):
+    """Talks by the device's own collectives, which it queues like kernels, so the host runs ahead.
+
+    Halos go by all-to-all, since Neuron has no point-to-point calls. NCCL skips the empty pairs.
+    """
+
+    def __init__(self, ranks: Ranks, local: Backend) -> None:
+        super().__init__(ranks, local)
+        self.steps_per_read = local.steps_per_read
+
+    def exchange(self, outgoing: Array, sends: Counts, receives: Counts) -> Callable[[], Array]:
+        ranks, outgoing = self.ranks, as_tensor(outgoing).contiguous()
+        incoming = outgoing.new_empty((sum(receives.values()), *outgoing.shape[1:]))
+        come, go = ([side.get(rank, 0) for rank in range(ranks.size)] for side in (receives, sends))
+        ranks.bytes_sent += outgoing.nbytes
+
+        def requests() -> Iterator[Any]:
+            yield dist.all_to_all_single(
+                incoming, outgoing, come, go, ranks.device_group, async_op=True
+            ).wait
+
+        return ranks.post(requests(), incoming)
+
+    def _all_reduce(self, parts: Sequence[Array]) -> Array:
+        joined = torch.cat([as_tensor(part).reshape(-1) for part in parts])
+        (ranks := self.ranks).bytes_sent += joined.nbytes
+        return ranks.post([lambda: dist.all_reduce(joined, group=ranks.device_group)], joined)()

@@ -6,16 +6,17 @@ element of the halo, and a row for each row of the `boundary`, which lists the r
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import HostCsr
 from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array
-from sparsekit.kernels.interface import Packed, Scalars
+from sparsekit.kernels.interface import Backend, Packed, Scalars
+from sparsekit.solvers.preconditioners.multigrid._hierarchy import as_csr
 
-from ._communicators import Communicator
+from ._backend import DistributedBackend, distributed_backend
 from ._ranks import Counts, Ranks
 
 
@@ -44,7 +45,7 @@ class HaloPlan(NamedTuple):
     sends: Counts
     receives: Counts
 
-    def fetch(self, by: Ranks | Communicator, dense: Any) -> Callable[[], Any]:
+    def fetch(self, by: Ranks | DistributedBackend, dense: Any) -> Callable[[], Any]:
         """Start to exchange the halos of some vectors. The function returned waits for ours."""
         return by.exchange(dense[self.sent], self.sends, self.receives)
 
@@ -75,37 +76,65 @@ def gather_entries(
     return csr_array((entries["data"], (entries["row"], entries["column"])), shape)
 
 
-class HaloProduct:
-    """This rank's rows of `A x`. The block is multiplied while the halo is on its way."""
+class DistributedPacked(Packed):
+    """This rank's rows of a matrix of any shape. Its `shape` is that of their diagonal block.
+
+    The block, which may have been packed already, is multiplied while the halo is on its way.
+    """
 
     def __init__(
         self,
-        communicator: Communicator,
+        backend: DistributedBackend,
         plan: HaloPlan,
-        boundary: np.ndarray,
-        block: Packed,
-        off_diagonal: Packed | None,
+        parts: Split,
+        dtype: np.dtype,
+        block: Packed | None = None,
     ) -> None:
-        sent, self._boundary = map(communicator.backend.positions, (plan.sent, boundary))
-        self._communicator, self._plan = communicator, plan._replace(sent=sent)
-        self._block, self._off_diagonal = block, off_diagonal
+        local, rest = backend.local, parts.off_diagonal
+        self._backend, self._host_plan, self._rest = backend, plan, parts[1:]
+        self._block = block or local.pack(parts.block, dtype, "auto")
+        self._off_diagonal = local.pack(rest, dtype, "auto") if len(parts.halo) else None
+        self._plan = plan._replace(sent=local.positions(plan.sent))
+        self._boundary = local.positions(parts.boundary)
+        self.shape, self.dtype, self.layout = parts.block.shape, dtype, self._block.layout
 
-    def multiply(self, dense: Array) -> Array:
-        """As `Packed.multiply`."""
-        wait = self._plan.fetch(self._communicator, dense)
-        out = self._block.multiply(dense)
-        self._add_off_diagonal(wait(), out)
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self._block, self._off_diagonal) if part)
+
+    def on(self, device: Backend, dtype: np.dtype) -> "DistributedPacked":
+        """The same on another of this rank's devices, which takes no message."""
+        if device is self._backend.local:
+            return self
+        backend = distributed_backend(self._backend.ranks, device)
+        parts = Split(as_csr(self._block), *self._rest)
+        return DistributedPacked(backend, self._host_plan, parts, dtype)
+
+    def multiply(
+        self, dense: Array, out: Array | None = None, alpha: complex = 1, beta: complex = 0
+    ) -> Array:
+        wait = self._plan.fetch(self._backend, dense)
+        product: Array = self._block.multiply(dense)
+        self._add_off_diagonal(wait(), product)
+        product = product if alpha == 1 else alpha * product
+        if out is None:
+            return product
+        out[...] = product + beta * out if beta else product
         return out
 
     def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Scalars | None:
-        """As `Packed.apply`, returning this rank's part of the sum."""
-        wait = self._plan.fetch(self._communicator, self._columns(x))
+        wait = self._plan.fetch(self._backend, self._columns(x))
         part = self._block.apply(x, out, against)
         added = self._add_off_diagonal(wait(), self._columns(out))
-        if against is None or added is None:
-            return part
-        more: Array = (self._columns(against)[self._boundary].conj() * added).sum(0)
-        return more + part
+        if against is not None and added is not None:
+            part = (self._columns(against)[self._boundary].conj() * added).sum(0) + part
+        return self._backend.sum(part)
+
+    def with_values(self, values: np.ndarray) -> NoReturn:
+        self.unpack()
+
+    def unpack(self) -> NoReturn:
+        raise TypeError("no rank holds the entries of a matrix that is packed across ranks")
 
     def _add_off_diagonal(self, halo: Array, out: Array) -> Array | None:
         if self._off_diagonal is None:
@@ -116,5 +145,5 @@ class HaloProduct:
 
     def _columns(self, vectors: Vectors) -> Array:
         """A single vector has one axis, along which NumPy gathers several times as fast."""
-        columns = self._communicator.backend.columns(vectors)
+        columns = self._backend.local.columns(vectors)
         return columns[:, 0] if columns.shape[1] == 1 else columns

@@ -90,7 +90,7 @@ class DistributedMatrix:
         with ranks.abort_on_error():
             if not stays:
                 return like(x, system.multiply(np.ascontiguousarray(dense, dtype)))
-            product = action.product.multiply(cast(dense, dtype))
+            product = action.packed.multiply(cast(dense, dtype))
             return backend.like(x, scale_by(product, -action.power))
 
     def __repr__(self) -> str:

@@ -2,26 +2,25 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Final
 
 import numpy as np
 
 from sparsekit.kernels import host
 from sparsekit.kernels.algebra import CsrArrays
-from sparsekit.kernels.arrays import Array, HostMatrix, Vectors, csr_array, with_data
+from sparsekit.kernels.arrays import Array, HostMatrix, csr_array, with_data
 from sparsekit.kernels.interface import Backend, Speeds
 from sparsekit.solvers._auto.survey import Survey
 from sparsekit.solvers._rows import double_of
 from sparsekit.solvers._scaling import largest, norm, scale_by
 from sparsekit.solvers._systems.base import System, stack
 from sparsekit.solvers._systems.sample import Profile, Sample
-from sparsekit.solvers._systems.sparse import SparseSystem, absolute_product
+from sparsekit.solvers._systems.sparse import ScaledMatrix, SparseSystem, absolute_product
 
 from .._core.multiply import host_product
-from ._backend import DistributedBackend
-from ._communicators import communicator_for
-from ._halo import HaloProduct, gather_entries, plan_halo_exchange, split
+from ._backend import DistributedBackend, distributed_backend
+from ._halo import DistributedPacked, gather_entries, plan_halo_exchange, split
 from ._ranks import Ranks
 
 # A halo exchange or a reduction, with the Python around it, between ranks that are close.
@@ -54,8 +53,11 @@ class DistributedSystem(System):
         self._near = columns[self._before : after] - cuts[ranks.rank]
         self.entry_counts = ranks.all_gather(matrix.nnz)
         self.largest_entry = ranks.all_gather(float(largest(matrix.data))).max()
-        self.block = _Block(self.split.block, self.largest_entry)
-        self._backends: dict[Backend, DistributedBackend] = {}
+        self.block = SparseSystem("this rank's block of A", self.split.block)
+        self.block.largest_entry = self.largest_entry  # On a device it takes the whole's scale.
+        self.distributed_backend: Callable[[Backend], DistributedBackend]
+        self.distributed_backend = cache(partial(distributed_backend, ranks))
+        """One for each device, so that sums of products and of vector steps travel together."""
 
     @property
     def where(self) -> str:
@@ -76,13 +78,6 @@ class DistributedSystem(System):
         columns = np.r_[block.col + np.int64(first), split.halo[rest.col]]
         shape = len(chosen), self.n
         return Sample(chosen, gather_entries(self.ranks, data, rows, columns, shape))
-
-    def distributed_backend(self, backend: Backend) -> DistributedBackend:
-        """`backend` together with its like on the other ranks."""
-        if backend not in self._backends:
-            communicator = communicator_for(self.ranks, backend)
-            self._backends[backend] = DistributedBackend(communicator, self.n)
-        return self._backends[backend]
 
     def norm(self, vector: Array) -> float:
         return math.hypot(*self.ranks.all_gather(norm(vector)))
@@ -107,14 +102,14 @@ class DistributedSystem(System):
     def _find_diagonal(self) -> Array | None:
         return self.block.diagonal
 
-    def _place(self, backend: Backend, dtype: np.dtype) -> "DistributedAction":
-        split, communicator = self.split, communicator_for(self.ranks, backend)
+    def _place(self, backend: Backend, dtype: np.dtype) -> ScaledMatrix:
         block: Any = self.block.on(backend, dtype)
-        values = split.off_diagonal.data.astype(np.result_type(self.dtype, dtype))
-        scaled = with_data(split.off_diagonal, scale_by(values, block.power))
-        off_diagonal = backend.pack(scaled, dtype, "auto") if values.size else None
-        product = HaloProduct(communicator, self.plan, split.boundary, block.packed, off_diagonal)
-        return DistributedAction(product, self.distributed_backend(backend), block.power)
+        rest = self.split.off_diagonal
+        values = scale_by(rest.data.astype(np.result_type(self.dtype, dtype)), block.power)
+        parts = self.split._replace(off_diagonal=with_data(rest, values))
+        devices = self.distributed_backend(backend)
+        packed = DistributedPacked(devices, self.plan, parts, dtype, block.packed)
+        return ScaledMatrix(packed, block.power)
 
     def _multiply(self, product: Callable[..., np.ndarray], dense: np.ndarray) -> np.ndarray:
         """Each row is summed in SciPy's order, which near the rounding level decides a verdict."""
@@ -124,24 +119,6 @@ class DistributedSystem(System):
             near = np.concatenate([halo[: self._before], dense[self._near], halo[self._before :]])
             out[self.split.boundary] = product(self._boundary_rows, near)
         return out
-
-
-class DistributedAction:
-    """`2**power` times the matrix, on the devices of all ranks."""
-
-    def __init__(self, product: HaloProduct, backend: DistributedBackend, power: int) -> None:
-        self.product, self._backend, self.power = product, backend, power
-
-    def apply(self, x: Vectors, out: Vectors, against: Vectors | None = None) -> Any:
-        return self._backend.sum(self.product.apply(x, out, against))
-
-
-class _Block(SparseSystem):
-    """The diagonal block. On a device it takes the scale of the whole, whose `largest` is given."""
-
-    def __init__(self, matrix: HostMatrix, largest: float) -> None:
-        super().__init__("this rank's block of A", matrix)
-        self.largest_entry = largest
 
 
 class DistributedSurvey(Survey):

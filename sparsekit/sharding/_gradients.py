@@ -1,6 +1,5 @@
 """The gradient of products that were taken piece by piece, out of torch's sight."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,21 +7,13 @@ from torch import Tensor
 
 from sparsekit.kernels.optional import TensorBackend
 
-from .._core.operator import Operator
 
-
-def with_gradients(
-    product: Tensor, operand: Tensor, factors: Sequence[tuple[Operator, str]]
-) -> Tensor:
+class Product(torch.autograd.Function):
     """`product`, made a function of the `operand` that the `factors` multiplied in turn.
 
     Each comes with the type of its product. A later one may have a type that its device lacks.
     """
-    linked: Tensor = _Product.apply(operand, [product], factors)  # type: ignore[no-untyped-call]
-    return linked
 
-
-class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operand: Tensor, product: list[Tensor], factors: Any) -> Tensor:
         # In a list, since torch would take a tensor for an input, and return a view of it.

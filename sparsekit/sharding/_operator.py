@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from sparsekit.kernels.arrays import Array, as_tensor, is_bfloat16, type_name
+from sparsekit.kernels.arrays import Array, is_bfloat16, type_name
 from sparsekit.kernels.optional import ShardBackend
 
 from .._core.dense import (
@@ -210,9 +210,9 @@ class ShardedOperator(Operator):
             whole = _as_tensor(whole)
         if pieces._factors is None or not is_tracked(given):
             return whole
-        from ._gradients import with_gradients
+        from ._gradients import Product
 
-        return with_gradients(as_tensor(whole), given, pieces._factors)
+        return Product.apply(given, [whole], pieces._factors)  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
         devices = ", ".join(shard.device for shard in self.shards)

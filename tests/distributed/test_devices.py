@@ -9,7 +9,7 @@ import torch
 
 import sparsekit as sk
 from sparsekit import distributed
-from sparsekit.distributed import _communicators, init
+from sparsekit.distributed import _backend, init
 from sparsekit.kernels import get_backend
 from tests.distributed.jobs import Job
 from tests.distributed.on_ranks import agreed, as_if_on_several_machines, solve, spread
@@ -41,7 +41,7 @@ def test_trainium_talks_directly_only_in_groups_that_have_an_uneven_all_to_all()
     direct = [
         g.size
         for g in groups
-        if isinstance(_communicators.communicator_for(g, backend), _communicators._DeviceDirect)
+        if isinstance(_backend.distributed_backend(g, backend), _backend._DeviceDirect)
     ]
     assert direct == [4, 8, 16, 32, 64]
 

@@ -14,27 +14,22 @@ from sparsekit.kernels.indexing import rows_of
 from sparsekit.kernels.interface import Packed
 
 from .._backend import DistributedBackend
-from .._communicators import communicator_for
-from .._halo import Split, gather_entries, split
+from .._halo import DistributedPacked, Split, gather_entries, split
 from .._ranks import Ranks
 from .aggregation import DistributedAggregator
 from .numbering import Halos, Numbering, padded, send_rows, top
-from .packed import DistributedPacked
 
 _Number = TypeVar("_Number", int, float)
 
 
 class Hosts(DistributedBackend):
-    """The CPUs of all ranks as one device with an `algebra`, for vectors of any length."""
+    """The CPUs of all ranks as one device with an `algebra`."""
 
     algebra: "DistributedAlgebra"
 
     def __init__(self, ranks: Ranks) -> None:
-        super().__init__(communicator_for(ranks, get_backend("cpu")), 0)
+        super().__init__(ranks, get_backend("cpu"))
         self.algebra = DistributedAlgebra(ranks)
-
-    def whole_length(self, n: int) -> int:
-        return self.algebra.total(n)
 
 
 class DistributedAlgebra(SparseAlgebra[Any]):
@@ -79,7 +74,8 @@ class DistributedAlgebra(SparseAlgebra[Any]):
     def pack(self, A: HostCsr) -> Packed:
         halo = self._halo(A)
         parts = split(A, range(A.shape[1]), halo.entries, halo.numbers, halo.places)
-        return DistributedPacked(self.ranks, get_backend("cpu"), A.data.dtype, halo.plan, parts)
+        hosts = DistributedBackend(self.ranks, get_backend("cpu"))
+        return DistributedPacked(hosts, halo.plan, parts, A.data.dtype)
 
     def unpack(self, packed: Packed, dtype: np.dtype) -> HostCsr:
         return self.put(host.canonical(packed.unpack(), dtype))

@@ -14,12 +14,12 @@ from sparsekit.solvers.preconditioners.multigrid._hierarchy import Builder
 from sparsekit.solvers.preconditioners.multigrid._prolongation import FineLevel, membership
 
 from ..._core.dense import as_array, cast
+from .._halo import DistributedPacked
 from .._matrix import DistributedMatrix, check_matrix, check_rows
 from .._startup import init
 from .._system import DistributedSystem
 from .algebra import Hosts
 from .numbering import Numbering
-from .packed import DistributedPacked
 
 # With fewer rows to a rank, a product takes less time than its messages, and aggregates lack room.
 _FEWEST_ROWS: Final = 2048
@@ -36,7 +36,7 @@ class _GatheringBuilder(Builder):
         if step is None:
             return None
         # It depends on numbers of rows alone, so that aggregates that are kept still fit.
-        before = Numbering(ranks := self.backend.algebra.ranks, len(step.diagonal))
+        before = Numbering(ranks := self.backend.ranks, len(step.diagonal))
         groups = before.cuts * max(1, before.whole // _FEWEST_ROWS) // before.whole
         cuts = before.cuts[np.searchsorted(groups, groups)]
         if (cuts == before.cuts).all():
