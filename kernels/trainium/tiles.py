@@ -171,11 +171,24 @@ def load_everywhere(tensor: Tensor, row: Index = 0) -> Tensor:
     return load(from_row(tensor, row, [[0, PARTITIONS], [1, columns]]), columns)
 
 
-def product(x_sbuf: Tensor, y_sbuf: Tensor) -> Tensor:
-    """A new float32 tile of element-wise products."""
-    result_sbuf = sbuf(*x_sbuf.shape[1:])
-    nisa.tensor_tensor(dst=result_sbuf, data1=x_sbuf, data2=y_sbuf, op=nl.multiply)
-    return result_sbuf
+def listed_rows(tensor: Tensor, indices_sbuf: Tensor) -> Tensor:
+    """The rows of a 2-D HBM tensor that a tile lists, for a DMA to gather or to scatter."""
+    pattern = [[tensor.shape[1], indices_sbuf.size], [1, tensor.shape[1]]]
+    return tensor.ap(pattern=pattern, offset=0, vector_offset=indices_sbuf, indirect_dim=0)
+
+
+def product(x_sbuf: Tensor, y_sbuf: Tensor, out_sbuf: Tensor | None = None) -> Tensor:
+    """The element-wise products, in `out` or else in a new float32 tile."""
+    out_sbuf = sbuf(*x_sbuf.shape[1:]) if out_sbuf is None else out_sbuf
+    nisa.tensor_tensor(dst=out_sbuf, data1=x_sbuf, data2=y_sbuf, op=nl.multiply)
+    return out_sbuf
+
+
+def multiply_add(out_sbuf: Tensor, a_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor) -> None:
+    """`out = a x + y`, with one `a` for each partition."""
+    nisa.scalar_tensor_tensor(
+        dst=out_sbuf, data=x_sbuf, op0=nl.multiply, operand0=a_sbuf, op1=nl.add, operand1=y_sbuf
+    )
 
 
 def clear_padding(products_sbuf: Tensor, values_sbuf: Tensor) -> None:

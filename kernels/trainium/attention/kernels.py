@@ -10,7 +10,7 @@ import nki.language as nl
 
 from ...masks import FULL
 from ..bsr.layout import BLOCK
-from ..tiles import Index, Tensor, in_parts, psum, repeat, sbuf, shared
+from ..tiles import Index, Tensor, in_parts, multiply_add, psum, repeat, sbuf, shared
 from .layout import Chunk, Job, Schedule, Stage
 from .strips import STRIP_TILES, Blocks, Share, store_batch
 
@@ -122,14 +122,7 @@ def _merged(earlier: _Running, later: _Running) -> _Running:
     nisa.activation(
         dst=carry_sbuf, op=nl.exp, data=earlier.offset_sbuf, scale=-1.0, bias=later.offset_sbuf
     )
-    nisa.scalar_tensor_tensor(
-        dst=later.total_sbuf,
-        data=earlier.total_sbuf,
-        op0=nl.multiply,
-        operand0=carry_sbuf,
-        op1=nl.add,
-        operand1=later.total_sbuf,
-    )
+    multiply_add(later.total_sbuf, carry_sbuf, earlier.total_sbuf, later.total_sbuf)
     # Two instructions, since both sums may be in PSUM.
     nisa.tensor_scalar(dst=sums_sbuf, data=earlier.sums, op0=nl.multiply, operand0=carry_sbuf)
     nisa.tensor_tensor(dst=sums_sbuf, data1=sums_sbuf, data2=later.sums, op=nl.add)

@@ -17,7 +17,9 @@ from ..tiles import (
     from_row,
     in_groups,
     in_parts,
+    listed_rows,
     load,
+    multiply_add,
     product,
     sbuf,
     shared,
@@ -122,12 +124,7 @@ def gather(x: Tensor, indices_sbuf: Tensor, batched: bool) -> Tensor:
     new, step = (sbuf, slots) if batched else (in_parts, 1)
     terms_sbuf = new(slots * columns, dtype=x.dtype)
     for slot in range(0, slots, step):
-        listed = x.ap(
-            pattern=[[columns, PARTITIONS * step], [1, columns]],
-            offset=0,
-            vector_offset=indices_sbuf[:, slot : slot + step],
-            indirect_dim=0,
-        )
+        listed = listed_rows(x, indices_sbuf[:, slot : slot + step])
         nisa.dma_copy(dst=terms_sbuf[:, slot * columns : (slot + step) * columns], src=listed)
     return terms_sbuf.reshape(shape=(PARTITIONS, slots, columns))
 
@@ -172,14 +169,7 @@ def _scale_and_add(terms_sbuf: Tensor, values_sbuf: Tensor, width: int) -> Tenso
         if slot % width == 0:
             nisa.tensor_scalar(dst=sum_sbuf, data=term_sbuf, op0=nl.multiply, operand0=value_sbuf)
         else:
-            nisa.scalar_tensor_tensor(
-                dst=sum_sbuf,
-                data=term_sbuf,
-                op0=nl.multiply,
-                operand0=value_sbuf,
-                op1=nl.add,
-                operand1=sum_sbuf,
-            )
+            multiply_add(sum_sbuf, value_sbuf, term_sbuf, sum_sbuf)
     return sums_sbuf
 
 

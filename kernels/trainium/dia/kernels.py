@@ -20,8 +20,10 @@ from ..tiles import (
     from_element,
     from_row,
     in_parts,
+    listed_rows,
     load,
     load_rows,
+    product,
     repeat,
     sbuf,
     shared,
@@ -123,12 +125,7 @@ class DiaProduct:
         spread_sbuf = values_sbuf.expand_dim(dim=3).broadcast(dim=3, size=columns)
         products_sbuf, sums_sbuf = in_parts(count, depth, columns), sbuf(depth, columns)
         for at, window_sbuf in enumerate(self._operand.windows(row, depth, depth)):
-            nisa.tensor_tensor(
-                dst=products_sbuf[:, at],
-                data1=spread_sbuf[:, at],
-                data2=window_sbuf,
-                op=nl.multiply,
-            )
+            product(spread_sbuf[:, at], window_sbuf, products_sbuf[:, at])
         if self._plan.has_gaps:
             clear_padding(products_sbuf, spread_sbuf)
         by_row_sbuf = products_sbuf.permute(dims=(0, 2, 3, 1))
@@ -140,16 +137,11 @@ class DiaProduct:
 
     def _scatter_remainder(self, x: Tensor) -> None:
         """Multiply by the remainder, and put its few rows in their places among zeros."""
-        (core, cores), columns, targets = this_core(), x.shape[1], self._targets
+        (core, cores), targets = this_core(), self._targets
 
         def scatter(tile: Index) -> None:
             row = (tile * cores + core) * PARTITIONS
-            listed = self._scattered.ap(
-                pattern=[[columns, PARTITIONS], [1, columns]],
-                offset=0,
-                vector_offset=load_rows(targets, row, 1, dtype=nl.int32)[:, 0, :],
-                indirect_dim=0,
-            )
+            listed = listed_rows(self._scattered, load_rows(targets, row, 1, nl.int32)[:, 0, :])
             nisa.dma_copy(dst=listed, src=load_rows(self._compact, row, 1)[:, 0, :])
 
         self._remainder(self._compact, x)

@@ -3,7 +3,6 @@
 import inspect
 import os
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial, update_wrapper
 from threading import RLock
@@ -22,6 +21,9 @@ from ._tensor import MemoryRegion, NkiTensor, Storage
 # A traced instruction takes over 2 kB. The largest launches have half as many as are kept.
 _KEPT_INSTRUCTIONS = 100_000
 _KEPT_TRACES = 256
+_traces: dict[Hashable, list[Program]] = {}
+_lock = RLock()
+_signature = lru_cache(maxsize=256)(inspect.signature)
 
 
 class Kernel:
@@ -49,7 +51,7 @@ class Kernel:
             *((name, array.shape, array.dtype) for name, array in arrays.items()),
             *((name, _spelling(name, value)) for name, value in constants.items()),
         )
-        programs = _traces.get(signature, partial(_trace, self.func, lnc, arrays, constants))
+        programs = _cached(signature, partial(_trace, self.func, lnc, arrays, constants))
 
         profiles = active_profiles.get()
         usages = [Usage(code_size=program.code_size) for program in programs] if profiles else None
@@ -68,29 +70,18 @@ class Kernel:
         return result(returned) if isinstance(returned, NkiTensor) else tuple(map(result, returned))
 
 
-class _TraceCache:
-    """The traces last used. Like the SDK's cache, it sees arguments and not closures or globals."""
-
-    def __init__(self) -> None:
-        self._programs: OrderedDict[Hashable, list[Program]] = OrderedDict()
-        self._instructions = 0
-        self._lock = RLock()
-
-    def get(self, signature: Hashable, trace: Callable[[], list[Program]]) -> list[Program]:
-        with self._lock:
-            if programs := self._programs.get(signature):
-                self._programs.move_to_end(signature)
-                return programs
-            programs = self._programs[signature] = trace()
-            self._instructions += sum(program.code_size for program in programs)
-            while self._instructions > _KEPT_INSTRUCTIONS or len(self._programs) > _KEPT_TRACES:
-                _, oldest = self._programs.popitem(last=False)
-                self._instructions -= sum(program.code_size for program in oldest)
-            return programs
+def _cached(signature: Hashable, trace: Callable[[], list[Program]]) -> list[Program]:
+    """Keep the traces last used. Like the SDK, this sees arguments and not closures or globals."""
+    with _lock:
+        known = _traces.pop(signature, None)
+        programs = _traces[signature] = known or trace()
+        while not known and (len(_traces) > _KEPT_TRACES or _code_size() > _KEPT_INSTRUCTIONS):
+            del _traces[next(iter(_traces))]
+        return programs
 
 
-_traces = _TraceCache()
-_signature = lru_cache(maxsize=256)(inspect.signature)
+def _code_size() -> int:
+    return sum(program.code_size for programs in _traces.values() for program in programs)
 
 
 def _is_tensor(value: object) -> bool:

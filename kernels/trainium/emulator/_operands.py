@@ -98,6 +98,17 @@ def check_column(instruction: str, role: str, tile: NkiTensor, data: NkiTensor) 
     )
 
 
+def check_coefficient(instruction: str, role: str, operand: object, data: NkiTensor) -> None:
+    """`operand` is a number, or a `check_column` of float32. Only a bias may have another type."""
+    subject = f"{role} of {instruction}"
+    if isinstance(operand, NkiTensor):
+        check_column(instruction, role, operand, data)
+        is_allowed = operand.dtype == np.float32 or role == "bias"
+        require(is_allowed, f"{subject} is {operand.dtype}, not float32")
+    else:
+        require(isinstance(operand, int | float), f"{subject} must be a number or a tile")
+
+
 def check_constant(instruction: str, value: object, dtype: np.dtype) -> None:
     """`value` is known while tracing, and a tile of `dtype` can hold it."""
     if dtype in FLOATS:
@@ -140,29 +151,3 @@ def single(values: np.ndarray) -> np.ndarray:
 def flat(values: np.ndarray) -> np.ndarray:
     """A tile's values as (partitions, elements)."""
     return values.reshape(len(values), -1)
-
-
-class Coefficients:
-    """The operands of an instruction that are each a constant or a (P, 1) tile."""
-
-    def __init__(self, instruction: str, data: NkiTensor, **operands: object) -> None:
-        self._operands = list(operands.values())
-        self.tiles = [each for each in self._operands if isinstance(each, NkiTensor)]
-        for role, operand in operands.items():
-            subject = f"{role} of {instruction}"
-            if not isinstance(operand, NkiTensor):
-                require(isinstance(operand, int | float), f"{subject} must be a number or a tile")
-                continue
-            check_column(instruction, role, operand, data)
-            require(
-                operand.dtype == np.float32 or role == "bias",
-                f"{subject} is {operand.dtype}, not float32",
-            )
-
-    def values(self, tiles: tuple[np.ndarray, ...]) -> list[np.ndarray]:
-        """Every operand as an array, given the contents of those that are tiles."""
-        contents = (single(flat(tile)) for tile in tiles)
-        return [
-            next(contents) if isinstance(each, NkiTensor) else np.array(each, np.float32)
-            for each in self._operands
-        ]

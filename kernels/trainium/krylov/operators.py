@@ -81,15 +81,10 @@ class _ResidentDiagonals:
             sum_sbuf = out_sbuf[:, start:stop]
             windows = operand.windows(self._first + start, depth, stop - start)
             for at, window_sbuf in enumerate(windows):
-                values_sbuf = self._values_sbuf[:, at, start:stop]
-                shifted_sbuf = window_sbuf[:, :, 0]
+                factors = self._values_sbuf[:, at, start:stop], window_sbuf[:, :, 0]
+                term_sbuf = product(*factors, None if at else sum_sbuf)
                 if at:
-                    term_sbuf = product(values_sbuf, shifted_sbuf)
                     nisa.tensor_tensor(dst=sum_sbuf, data1=sum_sbuf, data2=term_sbuf, op=nl.add)
-                else:
-                    nisa.tensor_tensor(
-                        dst=sum_sbuf, data1=values_sbuf, data2=shifted_sbuf, op=nl.multiply
-                    )
 
 
 class _ResidentBlocks:

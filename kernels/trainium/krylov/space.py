@@ -18,6 +18,7 @@ from ..tiles import (
     inverse_root,
     load,
     magnitude,
+    multiply_add,
     product,
     quotient,
     sbuf,
@@ -89,9 +90,7 @@ def scale(out_sbuf: Tensor, a: Scalar, x_sbuf: Tensor) -> None:
 
 def axpy(out_sbuf: Tensor, a: Scalar, x_sbuf: Tensor, y_sbuf: Tensor) -> None:
     """`out = a x + y`."""
-    nisa.scalar_tensor_tensor(
-        dst=out_sbuf, data=x_sbuf, op0=nl.multiply, operand0=a.sbuf, op1=nl.add, operand1=y_sbuf
-    )
+    multiply_add(out_sbuf, a.sbuf, x_sbuf, y_sbuf)
 
 
 class Space:
@@ -127,9 +126,7 @@ class Space:
         if self._diagonal_sbuf is None:
             copy(out_sbuf, x_sbuf)
         else:
-            nisa.tensor_tensor(
-                dst=out_sbuf, data1=self._diagonal_sbuf, data2=x_sbuf, op=nl.multiply
-            )
+            product(self._diagonal_sbuf, x_sbuf, out_sbuf)
 
     def dots(self, *pairs: tuple[Tensor, Tensor]) -> list[Scalar]:
         """The inner product of each pair, in one exchange between the cores."""

@@ -11,6 +11,7 @@ Precision
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import nki
 import nki.isa as nisa
@@ -37,6 +38,8 @@ from ..tiles import (
 )
 from .layout import MAX_VECTORS
 
+_Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
+
 
 @nki.jit
 def ratio(numerator: Tensor, denominator: Tensor, revision: str) -> Tensor:
@@ -51,13 +54,7 @@ def ratio(numerator: Tensor, denominator: Tensor, revision: str) -> Tensor:
 @nki.jit
 def dot(x: Tensor, y: Tensor, revision: str) -> Tensor:
     """`xᵀ y`."""
-    sums_sbuf = _zero_sums(1, x)
-
-    def step(row: Index, depth: int) -> None:
-        _add_dot(sums_sbuf[:, 0, :], load_rows(x, row, depth), load_rows(y, row, depth))
-
-    _for_each_tile(x, step)
-    return _output_sums(sums_sbuf)[0]
+    return _output(_dot(x, y))
 
 
 @nki.jit
@@ -71,21 +68,19 @@ def axpby(
     revision: str,
 ) -> tuple[Tensor, Tensor]:
     """`out = a x + b y + c z`, without the terms that are None, and `‖out‖²`."""
-    out, sums_sbuf = output_like(x), _zero_sums(1, x)
-    a_sbuf = load_everywhere(a)
+    out, a_sbuf = output_like(x), load_everywhere(a)
     terms = [
         (load_everywhere(s), v) for s, v in ((b, y), (c, z)) if s is not None and v is not None
     ]
 
-    def step(row: Index, depth: int) -> None:
+    def step(row: Index, depth: int) -> _Pairs:
         out_sbuf = _scaled(a_sbuf, load_rows(x, row, depth))
         for scalars_sbuf, vectors in terms:
             _add_multiple(out_sbuf, scalars_sbuf, load_rows(vectors, row, depth))
         store_rows(out, row, out_sbuf)
-        _add_dot(sums_sbuf[:, 0, :], out_sbuf, out_sbuf)
+        return [(out_sbuf, out_sbuf)]
 
-    _for_each_tile(x, step)
-    return out, _output_sums(sums_sbuf)[0]
+    return out, _output(_sum_tiles(x, step))
 
 
 @nki.jit
@@ -93,15 +88,14 @@ def scale_rows(
     diagonal: Tensor, x: Tensor, against: Tensor, revision: str
 ) -> tuple[Tensor, Tensor]:
     """`out = D x`, and `againstᵀ out`."""
-    out, sums_sbuf = output_like(x), _zero_sums(1, x)
+    out = output_like(x)
 
-    def step(row: Index, depth: int) -> None:
+    def step(row: Index, depth: int) -> _Pairs:
         out_sbuf = _times_diagonal(diagonal, row, load_rows(x, row, depth))
         store_rows(out, row, out_sbuf)
-        _add_dot(sums_sbuf[:, 0, :], load_rows(against, row, depth), out_sbuf)
+        return [(load_rows(against, row, depth), out_sbuf)]
 
-    _for_each_tile(x, step)
-    return out, _output_sums(sums_sbuf)[0]
+    return out, _output(_sum_tiles(x, step))
 
 
 @nki.jit
@@ -109,19 +103,8 @@ def cg_residual(
     r: Tensor, q: Tensor, alpha: Tensor, diagonal: Tensor | None, revision: str
 ) -> tuple[Tensor, ...]:
     """`out = r - alpha q`, and the two sums `‖out‖²` and `outᵀ D out`."""
-    out, sums_sbuf = output_like(r), _zero_sums(2, r)
-    alpha_sbuf = load_everywhere(alpha)
-    nisa.tensor_scalar(dst=alpha_sbuf, data=alpha_sbuf, op0=nl.multiply, operand0=-1.0)
-
-    def step(row: Index, depth: int) -> None:
-        r_sbuf = load_rows(r, row, depth)
-        _add_multiple(r_sbuf, alpha_sbuf, load_rows(q, row, depth))
-        store_rows(out, row, r_sbuf)
-        _add_dot(sums_sbuf[:, 0, :], r_sbuf, r_sbuf)
-        _add_dot(sums_sbuf[:, 1, :], r_sbuf, _times_diagonal(diagonal, row, r_sbuf))
-
-    _for_each_tile(r, step)
-    return out, *_output_sums(sums_sbuf)
+    out, *sums = _next_residual(r, q, load_everywhere(alpha), diagonal)
+    return out, *map(_output, sums)
 
 
 @nki.jit
@@ -135,19 +118,7 @@ def cg_direction(
     revision: str,
 ) -> tuple[Tensor, Tensor]:
     """`x + alpha p` and `D z + beta p`."""
-    next_x, next_p = output_like(x), output_like(p)
-    alpha_sbuf, beta_sbuf = load_everywhere(alpha), load_everywhere(beta)
-
-    def step(row: Index, depth: int) -> None:
-        x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
-        _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
-        store_rows(next_x, row, x_sbuf)
-        z_sbuf = _times_diagonal(diagonal, row, load_rows(z, row, depth))
-        _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
-        store_rows(next_p, row, z_sbuf)
-
-    _for_each_tile(x, step)
-    return next_x, next_p
+    return _next_direction(x, p, z, load_everywhere(alpha), load_everywhere(beta), diagonal)
 
 
 @nki.jit
@@ -159,49 +130,14 @@ def cg_step(
     The scalars are (1, 4): `‖r‖², pᵀq, alpha, rᵀ D r`. With zeros for q, p and the `last` scalars,
     it only starts the method.
     """
-    next_x, next_r, next_p, scalars = map(output_like, (x, r, p, last))
-    ones_sbuf, rho_sbuf = filled(1.0, PARTITIONS), load_everywhere(last)[:, 3:4]
-    scalars_sbuf, parts_sbuf, minus_alpha_sbuf = sbuf(4), filled(0.0, 4), sbuf(1)
-    _, curvature_sbuf, alpha_sbuf, next_rho_sbuf = (scalars_sbuf[:, i : i + 1] for i in range(4))
-
-    def residuals(row: Index, depth: int) -> tuple[Tensor, Tensor]:
-        """`r - alpha q`, and D times that."""
-        r_sbuf = load_rows(r, row, depth)
-        _add_multiple(r_sbuf, minus_alpha_sbuf, load_rows(q, row, depth))
-        return r_sbuf, _times_diagonal(diagonal, row, r_sbuf)
-
-    def add_curvature(row: Index, depth: int) -> None:
-        _add_dot(parts_sbuf[:, 1:2], load_rows(p, row, depth), load_rows(q, row, depth))
-
-    def add_residuals(row: Index, depth: int) -> None:
-        r_sbuf, z_sbuf = residuals(row, depth)
-        _add_dot(parts_sbuf[:, 0:1], r_sbuf, r_sbuf)
-        _add_dot(parts_sbuf[:, 3:4], r_sbuf, z_sbuf)
-
-    def update(row: Index, depth: int) -> None:
-        x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
-        _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
-        store_rows(next_x, row, x_sbuf)
-        r_sbuf, z_sbuf = residuals(row, depth)
-        store_rows(next_r, row, r_sbuf)
-        _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
-        store_rows(next_p, row, z_sbuf)
-
-    _for_each_tile(x, add_curvature)
-    nisa.tensor_copy(dst=curvature_sbuf, src=all_reduce(parts_sbuf[:, 1:2], ones_sbuf))
-    nisa.tensor_copy(dst=alpha_sbuf, src=quotient(rho_sbuf, curvature_sbuf))
-    nisa.tensor_scalar(dst=minus_alpha_sbuf, data=alpha_sbuf, op0=nl.multiply, operand0=-1.0)
-
-    _for_each_tile(x, add_residuals)
-    totals_sbuf = all_reduce(parts_sbuf, ones_sbuf)
-    nisa.tensor_copy(dst=scalars_sbuf[:, 0:1], src=totals_sbuf[:, 0:1])
-    nisa.tensor_copy(dst=next_rho_sbuf, src=totals_sbuf[:, 3:4])
-    beta_sbuf = quotient(next_rho_sbuf, rho_sbuf)
-
-    _for_each_tile(x, update)
-    if this_core()[0] == 0:
-        nisa.dma_copy(dst=scalars, src=scalars_sbuf[0:1, :])
-    return next_x, next_r, next_p, scalars
+    rho_sbuf, curvature_sbuf = load_everywhere(last)[:, 3:4], _dot(p, q)
+    alpha_sbuf = quotient(rho_sbuf, curvature_sbuf)
+    next_r, squares_sbuf, next_rho_sbuf = _next_residual(r, q, alpha_sbuf, diagonal)
+    beta_sbuf, scalars_sbuf = quotient(next_rho_sbuf, rho_sbuf), sbuf(4)
+    for at, value_sbuf in enumerate((squares_sbuf, curvature_sbuf, alpha_sbuf, next_rho_sbuf)):
+        nisa.tensor_copy(dst=scalars_sbuf[:, at : at + 1], src=value_sbuf)
+    next_x, next_p = _next_direction(x, p, next_r, alpha_sbuf, beta_sbuf, diagonal)
+    return next_x, next_r, next_p, _output(scalars_sbuf)
 
 
 @nki.jit
@@ -212,20 +148,15 @@ def project(basis: Tensor, count: Tensor, u: Tensor, w: Tensor, revision: str) -
     serves a whole cycle of GMRES. The result is (size, 2 * k).
     """
     n, k = u.shape
-    size = basis.shape[0] // n
-    out, ones_sbuf = shared(size, 2 * k), filled(1.0, PARTITIONS)
-    store_zeros(out, 0, size * 2 * k)
+    out = shared(basis.shape[0] // n, 2 * k)
+    store_zeros(out, 0, out.size)
 
     def project_on(member: Index) -> None:
-        sums_sbuf = _zero_sums(2, u)
-
-        def step(row: Index, depth: int) -> None:
+        def step(row: Index, depth: int) -> _Pairs:
             v_sbuf = load_rows(basis, member * n + row, depth)
-            _add_dot(sums_sbuf[:, 0, :], v_sbuf, load_rows(u, row, depth))
-            _add_dot(sums_sbuf[:, 1, :], v_sbuf, load_rows(w, row, depth))
+            return [(v_sbuf, load_rows(vectors, row, depth)) for vectors in (u, w)]
 
-        _for_each_tile(u, step)
-        totals_sbuf = all_reduce(sums_sbuf.reshape(shape=(PARTITIONS, 2 * k)), ones_sbuf)
+        totals_sbuf = _sum_tiles(u, step, 2)
         if this_core()[0] == 0:
             nisa.dma_copy(dst=out[nl.ds(start=member, size=1), :], src=totals_sbuf[0:1, :])
 
@@ -241,10 +172,9 @@ def accumulate(
 
     `basis` and `count` are as for `project`, and `weights` is (size, k).
     """
-    out, sums_sbuf = output_like(x), _zero_sums(1, x)
-    members = load_count(count)
+    out, members = output_like(x), load_count(count)
 
-    def step(row: Index, depth: int) -> None:
+    def step(row: Index, depth: int) -> _Pairs:
         out_sbuf = load_rows(x, row, depth)
 
         def add_member(member: Index) -> None:
@@ -253,15 +183,67 @@ def accumulate(
 
         nl.fori_loop(lower=0, upper=members, body_fun=add_member)
         store_rows(out, row, out_sbuf)
-        _add_dot(sums_sbuf[:, 0, :], out_sbuf, out_sbuf)
+        return [(out_sbuf, out_sbuf)]
 
-    _for_each_tile(x, step)
-    return out, _output_sums(sums_sbuf)[0]
+    return out, _output(_sum_tiles(x, step))
 
 
-def _for_each_tile(vectors: Tensor, step: Callable[[Index, int], None]) -> None:
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    return _sum_tiles(x, lambda *tile: [(load_rows(x, *tile), load_rows(y, *tile))])
+
+
+def _next_residual(
+    r: Tensor, q: Tensor, alpha_sbuf: Tensor, diagonal: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`cg_residual`, with its scalars in SBUF."""
+    out, minus_alpha_sbuf, k = output_like(r), sbuf(r.shape[1]), r.shape[1]
+    nisa.tensor_scalar(dst=minus_alpha_sbuf, data=alpha_sbuf, op0=nl.multiply, operand0=-1.0)
+
+    def step(row: Index, depth: int) -> _Pairs:
+        r_sbuf = load_rows(r, row, depth)
+        _add_multiple(r_sbuf, minus_alpha_sbuf, load_rows(q, row, depth))
+        store_rows(out, row, r_sbuf)
+        return [(r_sbuf, r_sbuf), (r_sbuf, _times_diagonal(diagonal, row, r_sbuf))]
+
+    totals_sbuf = _sum_tiles(r, step, 2)
+    return out, totals_sbuf[:, :k], totals_sbuf[:, k:]
+
+
+def _next_direction(
+    x: Tensor, p: Tensor, z: Tensor, alpha_sbuf: Tensor, beta_sbuf: Tensor, diagonal: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`cg_direction`, with its scalars in SBUF."""
+    next_x, next_p = output_like(x), output_like(p)
+
+    def step(row: Index, depth: int) -> None:
+        x_sbuf, p_sbuf = load_rows(x, row, depth), load_rows(p, row, depth)
+        _add_multiple(x_sbuf, alpha_sbuf, p_sbuf)
+        store_rows(next_x, row, x_sbuf)
+        z_sbuf = _times_diagonal(diagonal, row, load_rows(z, row, depth))
+        _add_multiple(z_sbuf, beta_sbuf, p_sbuf)
+        store_rows(next_p, row, z_sbuf)
+
+    for_each_tile(x.shape[0], MAX_VECTORS // x.shape[1], step)
+    return next_x, next_p
+
+
+def _sum_tiles(vectors: Tensor, step: Callable[[Index, int], _Pairs], count: int = 1) -> Tensor:
+    """Call `step(first row, depth)` on each tile, and add up the products of its `count` pairs.
+
+    The totals lie side by side, k for each pair, on every partition of both cores.
+    """
     n, k = vectors.shape
-    for_each_tile(n, MAX_VECTORS // k, step)
+    sums_sbuf, ones_sbuf = filled(0.0, count * k), filled(1.0, PARTITIONS)
+
+    def add_tile(row: Index, depth: int) -> None:
+        for at, pair in enumerate(step(row, depth)):
+            sum_sbuf, part_sbuf = sums_sbuf[:, at * k : (at + 1) * k], sbuf(k)
+            by_vector_sbuf = product(*pair).permute(dims=(0, 2, 1))
+            nisa.tensor_reduce(dst=part_sbuf, op=nl.add, data=by_vector_sbuf, axis=(2,))
+            nisa.tensor_tensor(dst=sum_sbuf, data1=sum_sbuf, data2=part_sbuf, op=nl.add)
+
+    for_each_tile(n, MAX_VECTORS // k, add_tile)
+    return all_reduce(sums_sbuf, ones_sbuf)
 
 
 def _scaled(scalars_sbuf: Tensor, x_sbuf: Tensor) -> Tensor:
@@ -280,24 +262,9 @@ def _times_diagonal(diagonal: Tensor | None, row: Index, x_sbuf: Tensor) -> Tens
     return product(x_sbuf, load_rows(diagonal, row, depth).broadcast(dim=2, size=k))
 
 
-def _zero_sums(count: int, vectors: Tensor) -> Tensor:
-    return filled(0.0, count, vectors.shape[1])
-
-
-def _add_dot(sums_sbuf: Tensor, x_sbuf: Tensor, y_sbuf: Tensor) -> None:
-    by_vector_sbuf = product(x_sbuf, y_sbuf).permute(dims=(0, 2, 1))
-    part_sbuf = sbuf(x_sbuf.shape[2])
-    nisa.tensor_reduce(dst=part_sbuf, op=nl.add, data=by_vector_sbuf, axis=(2,))
-    nisa.tensor_tensor(dst=sums_sbuf, data1=sums_sbuf, data2=part_sbuf, op=nl.add)
-
-
-def _output_sums(sums_sbuf: Tensor) -> list[Tensor]:
-    """Each of the sums as a (1, k) tensor."""
-    _, count, k = sums_sbuf.shape
-    flat_sbuf = sums_sbuf.reshape(shape=(PARTITIONS, count * k))
-    totals_sbuf = all_reduce(flat_sbuf, filled(1.0, PARTITIONS))
-    outputs = [shared(1, k) for _ in range(count)]
+def _output(scalars_sbuf: Tensor) -> Tensor:
+    """Scalars that lie on every partition, as a tensor of one row."""
+    out = shared(1, scalars_sbuf.shape[1])
     if this_core()[0] == 0:
-        for at, out in enumerate(outputs):
-            nisa.dma_copy(dst=out, src=totals_sbuf[0:1, at * k : (at + 1) * k])
-    return outputs
+        nisa.dma_copy(dst=out, src=scalars_sbuf[0:1, :])
+    return out

@@ -11,9 +11,9 @@ from .._errors import RuleError, refuse_options, require, require_ints
 from .._operands import (
     FLOATS,
     Activation,
-    Coefficients,
     Operator,
     arithmetic,
+    check_coefficient,
     check_column,
     check_constant,
     check_elementwise,
@@ -37,18 +37,25 @@ def _emit(
     instruction: str,
     unit: str,
     outputs: Sequence[NkiTensor],
-    inputs: Sequence[NkiTensor],
+    operands: Sequence[NkiTensor | float],
     compute: Callable[..., Any],
     cycles_per_element: int = 1,
     extra_seconds: float = 0,
 ) -> None:
+    """`compute` gets each tile as (partitions, elements), and each number as a 0-D array."""
+    inputs = [each for each in operands if isinstance(each, NkiTensor)]
+
+    def on_contents(*contents: np.ndarray) -> Any:
+        left = map(flat, contents)
+        return compute(*(next(left) if isinstance(x, NkiTensor) else np.array(x) for x in operands))
+
     tiles = (*outputs, *inputs)
     require(
         unit != "gpsimd" or all(tile.buffer is MemoryRegion.sbuf for tile in tiles),
         f"{instruction} on the GpSimd engine cannot reach PSUM",
     )
     seconds = engine_seconds(unit, cycles_per_element * max(map(free_size, tiles))) + extra_seconds
-    current().emit(Instruction(instruction, unit, seconds, outputs, inputs, compute))
+    current().emit(Instruction(instruction, unit, seconds, outputs, inputs, on_contents))
 
 
 def memset(
@@ -87,13 +94,11 @@ def tensor_copy_predicated(
     instruction = "tensor_copy_predicated"
     check_elementwise(instruction, dst=dst, predicate=predicate)
     require(predicate.dtype.kind == "u", f"predicate is {predicate.dtype}, not an unsigned type")
-    inputs = [dst, predicate]
     if isinstance(src, NkiTensor):
         check_elementwise(instruction, dst=dst, src=src)
         check_one_psum_input(instruction, src, predicate)
         require(src.dtype == dst.dtype, f"{instruction} cannot convert types")
         require(not reverse_pred, f"reverse_pred of {instruction} needs a number as src")
-        inputs.append(src)
     else:
         check_constant(instruction, src, dst.dtype)
         require(
@@ -101,11 +106,10 @@ def tensor_copy_predicated(
             f"{instruction} needs a float for a tile of {dst.dtype}, not {src}",
         )
 
-    def compute(before: np.ndarray, flags: np.ndarray, *tile: np.ndarray) -> np.ndarray:
-        chosen = flat(tile[0]) if tile else np.array(src, dst.dtype)
-        return np.where((flat(flags) != 0) != reverse_pred, chosen, flat(before))
+    def compute(before: np.ndarray, flags: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        return np.where((flags != 0) != reverse_pred, chosen.astype(dst.dtype), before)
 
-    _emit(instruction, "vector", [dst], inputs, compute, cycles_per_element=2)
+    _emit(instruction, "vector", [dst], [dst, predicate, src], compute, cycles_per_element=2)
 
 
 def tensor_tensor(
@@ -126,13 +130,8 @@ def tensor_tensor(
     )
     engines = (_GPSIMD, _VECTOR) if integral else (_VECTOR, _GPSIMD)
     unit = enums.chosen_engine("tensor_tensor", engine, *engines)
-
-    def compute(left: np.ndarray, right: np.ndarray) -> Any:
-        right = right.reshape(left.shape)
-        if integral and unit == "gpsimd":
-            return op.ufunc(left, right).astype(dst.dtype)
-        return apply(left, right)
-
+    is_exact = integral and unit == "gpsimd"
+    compute = (lambda *tiles: op.ufunc(*tiles).astype(dst.dtype)) if is_exact else apply
     _emit("tensor_tensor", unit, [dst], [data1, data2], compute, cycles_per_element=2)
 
 
@@ -158,24 +157,24 @@ def tensor_scalar(
         )
         _emit("tensor_scalar", "gpsimd", [dst], [data], lambda x: 1 / np.sqrt(single(x)), 8)
         return
-    stages = [arithmetic("tensor_scalar", op0, reverse0)]
-    operands = {"operand0": operand0}
+    stages, operands = [arithmetic("tensor_scalar", op0, reverse0)], [operand0]
     if operand1 is not None:
         stages.append(arithmetic("tensor_scalar", op1, reverse1))
-        operands["operand1"] = operand1
-    coefficients = Coefficients("tensor_scalar", data, **operands)
+        operands.append(operand1)
+    for at, operand in enumerate(operands):
+        check_coefficient("tensor_scalar", f"operand{at}", operand, data)
     unit = enums.chosen_engine("tensor_scalar", engine, _VECTOR, _SCALAR)
     require(
         unit != "scalar" or [op.name for op in (op0, op1) if op] in _SCALAR_ENGINE_OPERATORS,
         "on the Scalar engine, tensor_scalar can only multiply, add, or multiply and then add",
     )
 
-    def compute(values: np.ndarray, *tiles: np.ndarray) -> np.ndarray:
-        for stage, operand in zip(stages, coefficients.values(tiles), strict=True):
-            values = stage(flat(values), operand)
+    def compute(values: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+        for stage, coefficient in zip(stages, coefficients, strict=True):
+            values = stage(values, coefficient)
         return values
 
-    _emit("tensor_scalar", unit, [dst], [data, *coefficients.tiles], compute)
+    _emit("tensor_scalar", unit, [dst], [data, *operands], compute)
 
 
 def tensor_scalar_reduce(
@@ -210,14 +209,14 @@ def tensor_scalar_reduce(
         f"{instruction} reduces with add, multiply, maximum or minimum",
     )
     apply = arithmetic(instruction, op0)
-    coefficients = Coefficients(instruction, data, operand0=operand0)
+    check_coefficient(instruction, "operand0", operand0, data)
 
-    def compute(values: np.ndarray, *tiles: np.ndarray) -> Any:
-        values = apply(flat(values), *coefficients.values(tiles))
+    def compute(values: np.ndarray, coefficient: np.ndarray) -> Any:
+        values = apply(values, coefficient)
         reduced = reduce_op.ufunc.reduce(values, axis=1)
         return values, -reduced if reduce_res_negate else reduced
 
-    inputs, readout = [data, *coefficients.tiles], engine_seconds("vector", 1)
+    inputs, readout = [data, operand0], engine_seconds("vector", 1)
     _emit(instruction, "vector", [dst, reduce_res], inputs, compute, extra_seconds=readout)
 
 
@@ -241,13 +240,12 @@ def scalar_tensor_tensor(
     check_elementwise(instruction, dst=dst, data=data, operand1=operand1)
     check_one_psum_input(instruction, data, operand1)
     first, second = arithmetic(instruction, op0, reverse0), arithmetic(instruction, op1, reverse1)
-    coefficients = Coefficients(instruction, data, operand0=operand0)
+    check_coefficient(instruction, "operand0", operand0, data)
 
-    def compute(left: np.ndarray, right: np.ndarray, *tiles: np.ndarray) -> np.ndarray:
-        return second(first(flat(left), *coefficients.values(tiles)), flat(right))
+    def compute(left: np.ndarray, coefficient: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return second(first(left, coefficient), right)
 
-    inputs = [data, operand1, *coefficients.tiles]
-    _emit(instruction, "vector", [dst], inputs, compute, cycles_per_element=2)
+    _emit(instruction, "vector", [dst], [data, operand0, operand1], compute, cycles_per_element=2)
 
 
 def tensor_reduce(
@@ -307,7 +305,9 @@ def activation(
     )
     check_elementwise("activation", dst=dst, data=data)
     require(isinstance(op, Activation), f"{op} is not an activation function")
-    coefficients = Coefficients("activation", data, scale=scale, bias=0 if bias is None else bias)
+    bias = 0 if bias is None else bias
+    check_coefficient("activation", "scale", scale, data)
+    check_coefficient("activation", "bias", bias, data)
     outputs = [dst]
     if reduce_res is not None:
         check_column("activation", "reduce_res", reduce_res, data)
@@ -317,15 +317,14 @@ def activation(
         )
         outputs.append(reduce_res)
 
-    def compute(values: np.ndarray, *tiles: np.ndarray) -> Any:
-        factor, term = coefficients.values(tiles)
-        values = single(flat(values)) * factor + term
+    def compute(values: np.ndarray, factor: np.ndarray, term: np.ndarray) -> Any:
+        values = single(values) * single(factor) + single(term)
         if op.domain and ((values < op.domain[0]) | (values > op.domain[1])).any():
             raise RuleError(f"{op.name} is wrong outside {op.domain[0]:.3g} to {op.domain[1]:.3g}")
         values = op.function(values)
         return values if reduce_res is None else (values, values.sum(axis=1))
 
-    _emit("activation", "scalar", outputs, [data, *coefficients.tiles], compute)
+    _emit("activation", "scalar", outputs, [data, scale, bias], compute)
 
 
 def iota(
@@ -359,7 +358,7 @@ def affine_select(
     values = _affine_values(dst, pattern, offset, channel_multiplier)
 
     def compute(kept: np.ndarray) -> np.ndarray:
-        return np.where(cmp_op.ufunc(values(), 0), single(flat(kept)), np.float32(on_false_value))
+        return np.where(cmp_op.ufunc(values(), 0), single(kept), np.float32(on_false_value))
 
     _emit("affine_select", "gpsimd", [dst], [on_true_tile], compute)
 

@@ -214,7 +214,7 @@ def test_a_loop_is_traced_once_and_runs_as_often_as_its_bound_says(x):
 
 @pytest.mark.parametrize(("limit", "room"), [("_KEPT_INSTRUCTIONS", 5), ("_KEPT_TRACES", 2)])
 def test_only_the_traces_last_used_are_kept(x, monkeypatch, limit, room):
-    monkeypatch.setattr(_launching, "_traces", _launching._TraceCache())
+    monkeypatch.setattr(_launching, "_traces", {})
     monkeypatch.setattr(_launching, limit, room)
     traced = []
 
