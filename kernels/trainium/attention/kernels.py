@@ -14,10 +14,11 @@ from ..tiles import Index, Tensor, in_parts, multiply_add, psum, repeat, sbuf, s
 from .layout import Chunk, Job, Schedule, Stage
 from .strips import STRIP_TILES, Blocks, Share, store_batch
 
-# A dropped score, and the least that a row's peak is taken to be. Both are finite, so that their
-# difference is no NaN, and far enough apart that a row of dropped scores has weights of exactly 0.
-_DROPPED: Final = -(2.0**127)
-_LEAST_PEAK: Final = -(2.0**126)
+# A dropped score, and the least that a row's peak is taken to be: float32's two lowest numbers, so
+# that no kept score lies below them. Both are finite, so that their difference is no NaN, and it is
+# so large that a row of dropped scores has weights of exactly 0.
+_DROPPED: Final = -(2.0**128 - 2.0**104)
+_LEAST_PEAK: Final = -(2.0**128 - 2.0**105)
 
 Loader: TypeAlias = Callable[[Stage], list[Blocks]]
 

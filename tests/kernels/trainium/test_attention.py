@@ -86,11 +86,11 @@ def test_the_budget_bounds_the_code(emulated, rng, monkeypatch):
     assert code < allowed
 
 
-@pytest.mark.parametrize("scale", [0, 1, -1])
-def test_dropped_scores_weigh_nothing_beside_very_low_ones(emulated, scale):
+@pytest.mark.parametrize(("scale", "size"), [(0, 1e15), (1, 1e15), (-1, 1e15), (1, 1.8e19)])
+def test_dropped_scores_weigh_nothing_beside_very_low_ones(emulated, scale, size):
     elements = np.tri(130, dtype=bool)[None]
-    q = torch.full((1, 1, 130, 1), 1e15)
-    k = torch.full_like(q, -1e15 * scale)
+    q = torch.full((1, 1, 130, 1), size)
+    k = torch.full_like(q, -size * scale)
     k[:, :, 129] *= -1
     v = torch.arange(130.0).view_as(q)
     out, _ = attention(emulated, elements).forward(q, k, v, scale)
