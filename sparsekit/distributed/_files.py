@@ -1,9 +1,12 @@
 """Reading a rank's own rows from a file, and writing what the ranks hold together."""
 
+import hashlib
 import os
 from bisect import bisect_left
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any, Final, Literal
+from zlib import crc32
 
 import numpy as np
 
@@ -55,7 +58,8 @@ def load(
     Raises
     ------
     ValueError
-        On every rank, if the matrix is not square, or is in a form that cannot be read in parts.
+        On every rank, if the matrix is not square, or is in a form that cannot be read in parts,
+        or if the ranks name different files that are not copies of one.
 
     Examples
     --------
@@ -67,10 +71,7 @@ def load(
     (4, 4)
     """
     ranks, options = init(), ReadOptions(orientation, shape, None, follow_external)
-    with ranks.together() as agree, closing(open_container(path, options)) as container:
-        name = choose(container, name)
-        info = container.describe(name)
-        agree(the_matrix_in_the_file=f"{name!r} of shape {info.shape} with {info.stored} entries")
+    with _opened(path, name, options) as (container, name):
         rows = _read_share(container, name, ranks.rank, ranks.size)
     return DistributedMatrix(rows)
 
@@ -103,9 +104,8 @@ def load_vector(path: Source, A: DistributedMatrix, name: str | None = None) -> 
     """
     with init().together():
         check_matrix(A)
-        with closing(open_container(path, ReadOptions())) as container:
-            name = choose(container, name, dense_first=True)
-            return read_rhs(container, name, A.shape[0], A.rows)
+    with _opened(path, name, ReadOptions(), dense_first=True) as (container, name):
+        return read_rhs(container, name, A.shape[0], A.rows)
 
 
 def save_vector(
@@ -149,6 +149,23 @@ def save_vector(
     with init().together():
         if whole is not None:
             write(Destination(path, name, **options), whole)
+
+
+@contextmanager
+def _opened(
+    path: Source, name: str | None, options: ReadOptions, dense_first: bool = False
+) -> Iterator[tuple[Container, str]]:
+    """A file and a name in it, the same on all ranks: parts of several would make a blend."""
+    ranks = init()
+    with ranks.together() as agree, closing(open_container(path, options)) as container:
+        name, file = choose(container, name, dense_first=dense_first), container.path.resolve()
+        info = container.describe(name)
+        agree(the_matrix_in_the_file=f"{name!r} of shape {info.shape} with {info.stored} entries")
+        # Copies may lie anywhere. Only then is a whole file read, to see that it is one.
+        if np.ptp(ranks.all_gather(crc32(bytes(file)))) and file.is_file():
+            with file.open("rb") as contents:
+                agree(the_checksum_of_the_file=hashlib.file_digest(contents, "sha256").hexdigest())
+        yield container, name
 
 
 def _read_share(container: Container, name: str, rank: int, size: int) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -127,6 +128,28 @@ def test_files_that_do_not_suit_are_refused_on_all_ranks(three, tmp_path):
     sk.save(tmp_path / "x.npy", np.ones(4), overwrite=True)
     error = three.error(load_and_multiply, path, "x.npy", tmp_path / "x.npy")
     assert type(error) is FileExistsError
+
+
+def load_own_files(matrices, vectors):
+    rank = distributed.init().rank
+    A = distributed.load(matrices[rank], "A")
+    return A @ distributed.load_vector(vectors[rank][0], A, vectors[rank][1])
+
+
+def test_ranks_may_read_copies_of_a_file_but_never_a_blend_of_several(three, tmp_path):
+    one, copy, other = (tmp_path / f"{name}.h5" for name in ("one", "copy", "other"))
+    for path, factor in (one, 1), (other, 2):
+        for name, value in {"A": laplacian(9), "b": np.ones(9), "c": np.zeros(9)}.items():
+            sk.save(path, factor * value, name)
+    shutil.copy(one, copy)
+    same, b = [one, copy, one], [(one, "b"), (one, "b"), (copy, "b")]
+    assert_product(np.concatenate(three.run(load_own_files, same, b)), laplacian(9), np.ones(9))
+    for *arguments, words in [
+        ([one, other, one], b, "checksum of the file"),
+        (same, [*b[:2], (other, "b")], "checksum of the file"),
+        (same, [*b[:2], (one, "c")], "on rank 0 and 'c'"),
+    ]:
+        assert words in str(three.error(load_own_files, *arguments))
 
 
 def test_torchrun_solves_a_file(rng, tmp_path):
