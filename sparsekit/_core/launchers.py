@@ -15,6 +15,7 @@ _VARIABLES: Final = (
     # A batch script has SLURM_NTASKS too, though it is one process. Only a step has this size.
     ("srun", "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE"),
 )
+_LOOPBACK: Final = "localhost", "127.0.0.1", "::1"
 
 
 class Task(NamedTuple):
@@ -34,7 +35,9 @@ def launched_task() -> Task | None:
         rank, size, local_rank, local_size = map(os.environ.get, names.split())
         if rank and size:
             local = int(local_rank) if local_rank else None
-            tasks.append(Task(launcher, int(rank), int(size), local, local_size == size))
+            meets_here = size == "1" or os.environ.get("MASTER_ADDR") in _LOOPBACK
+            is_on_one_machine = local_size == size if local_size else meets_here
+            tasks.append(Task(launcher, int(rank), int(size), local, is_on_one_machine))
     # srun can set MPI's rank and size, and a job script torch's, without the rest.
     alike = [task for task in tasks if (task.rank, task.size) == (tasks[0].rank, tasks[0].size)]
     return min(alike, key=lambda task: task.local_rank is None, default=None)

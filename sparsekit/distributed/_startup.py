@@ -7,10 +7,12 @@ import socket
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from sparsekit.kernels import get_backend
@@ -84,7 +86,10 @@ def _own_backend(device: object) -> RankBackend:
 
 def _join(backend: RankBackend, timeout: float) -> Ranks:
     task, limit = launched_task(), timedelta(seconds=timeout)
-    if not dist.is_initialized():
+    if dist.is_initialized():
+        if task and task.is_on_one_machine and task.size == dist.get_world_size():
+            _keep_to_loopback()
+    else:
         has_address = all(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT")))
         if task is None or (task.size == 1 and not has_address):
             return Ranks(backend, timeout, None)
@@ -114,9 +119,9 @@ def _join(backend: RankBackend, timeout: float) -> Ranks:
 def _start_default_group(task: Task, backend: RankBackend, limit: timedelta) -> None:
     """The ranks first compare their devices, since NCCL refuses two ranks on one."""
     if task.is_on_one_machine:
-        _prefer_loopback()
+        _keep_to_loopback()
     backend.make_current()
-    store, _, _ = next(rendezvous("env://", task.rank, task.size, timeout=limit))
+    store = _open_store(task, limit)
     store.set_timeout(limit)
     # torchrun's store outlives ranks that it restarts.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -131,6 +136,19 @@ def _start_default_group(task: Task, backend: RankBackend, limit: timedelta) -> 
     atexit.register(_stop_default_group)
 
 
+def _open_store(task: Task, limit: timedelta) -> Any:
+    """Where the ranks meet. Left to torch, it listens on every network, whatever its address."""
+    if not task.is_on_one_machine or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return next(rendezvous("env://", task.rank, task.size, timeout=limit))[0]
+    # A task on its own takes any port, since others may have been given the same.
+    host, port = "127.0.0.1", int(os.environ["MASTER_PORT"]) if task.size > 1 else 0
+    connect = partial(TCPStore, host, world_size=task.size, timeout=limit, multi_tenant=True)
+    if task.rank:
+        return connect(port)
+    listener = socket.create_server((host, port))
+    return connect(listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+
+
 def _are_distinct(uuids: Iterable[Any]) -> bool:
     """Whether no two ranks share a device. One without a UUID cannot be shared."""
     known = list(filter(None, uuids))
@@ -141,7 +159,7 @@ def _are_distinct(uuids: Iterable[Any]) -> bool:
 def _joining(timeout: float) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise RankError(
             f"the ranks did not all join within {timeout:g} s ({str(error).splitlines()[0]}). See "
             "the others' output, and check the rendezvous address and GLOO_SOCKET_IFNAME"
@@ -163,11 +181,12 @@ def _batch_scheduling() -> Iterator[None]:
         yield
 
 
-def _prefer_loopback() -> None:
-    """On one machine, gloo then needs no host name that resolves, and listens to no network."""
+def _keep_to_loopback() -> None:
+    """Gloo and NCCL then listen to no network, and need no host name that resolves."""
     with suppress(OSError):
         for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
 def _stop_default_group() -> None:

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import psutil
 import pytest
 import torch.distributed as dist
 
@@ -13,7 +14,7 @@ from sparsekit import distributed
 from sparsekit._core.launchers import launched_task
 from sparsekit.distributed import _startup
 from sparsekit.kernels import get_backend
-from tests.distributed.jobs import ENVIRONMENT, PATIENCE, forking
+from tests.distributed.jobs import ENVIRONMENT, LOOPBACK, PATIENCE, forking
 
 
 def srun(rank, size=2):
@@ -22,6 +23,10 @@ def srun(rank, size=2):
 
 def open_mpi(rank, size=2):
     return {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": size}
+
+
+def on_two_machines(rank):
+    return srun(rank) | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
 
 
 def environment(variables):
@@ -93,7 +98,7 @@ def join(rank, uuids, makes_the_group):
 @pytest.mark.parametrize(
     ("launcher", "uuids", "makes_the_group", "wanted"),
     [
-        (srun, "ab", False, ("direct", True)),
+        (on_two_machines, "ab", False, ("direct", True)),
         (open_mpi, "aa", False, ("gloo", False)),
         (srun, "ab", True, ("direct", True)),
         (srun, "aa", True, ("direct", False)),
@@ -101,6 +106,45 @@ def join(rank, uuids, makes_the_group):
 )
 def test_devices_talk_directly_unless_shared(on_two, launcher, uuids, makes_the_group, wanted):
     assert on_two(join, launcher, uuids, makes_the_group) == [(0, 2, *wanted), (1, 2, *wanted)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "address", "wanted"),
+    [
+        (srun(1) | {"SLURM_STEP_TASKS_PER_NODE": 2}, "node0", True),
+        (on_two_machines(0), "localhost", False),
+        ({"RANK": 0, "WORLD_SIZE": 2}, "localhost", True),
+        ({"RANK": 0, "WORLD_SIZE": 2}, "node0", False),
+        ({"RANK": 0, "WORLD_SIZE": 1}, "node0", True),
+    ],
+)
+def test_a_job_is_on_one_machine_if_its_launcher_or_its_address_says_so(variables, address, wanted):
+    with environment(variables | {"MASTER_ADDR": address}):
+        assert launched_task().is_on_one_machine == wanted
+
+
+def listeners():
+    return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+
+def join_and_list_listeners(rank, store):
+    if store:
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+    before, ranks = listeners(), distributed.init(timeout=PATIENCE)
+    hosts = {address.ip for address in listeners() - before}
+    ranks.total(0)
+    return hosts, os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "makes_the_group"), [(srun, False), (srun, True), (lambda _: srun(0, 1), False)]
+)
+def test_on_one_machine_nothing_listens_to_a_network(on_two, tmp_path, launcher, makes_the_group):
+    store = makes_the_group and tmp_path / "store"
+    for hosts, *interfaces in on_two(join_and_list_listeners, launcher, store):
+        assert hosts in ({"127.0.0.1"}, {"127.0.0.1", "::1"}, {"::1"})
+        assert interfaces == [LOOPBACK] * 2
 
 
 def wait_in_a_group_of_the_callers(rank, stage):
