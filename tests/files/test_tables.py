@@ -60,7 +60,7 @@ def test_a_vector_as_people_save_it(load, text):
     "text",
     [
         "1.5 4\n-2   5.25\n 300\t6\n",
-        "1.5,4\n\n-2,5.25\n,\n300,6\n",
+        "1.5,4\n\n-2,5.25\n300,6\n,\n",
         "a,b\r\n1.5, 4\r\n-2, 5.25\r\n300, 6\r\n",
         "a;b\n1,5;4\n-2;5,25\n300;6\n",
         "sep=;\n1.5;4\n-2;5.25\n300;6\n",
@@ -301,6 +301,15 @@ def test_an_empty_cell_in_a_single_column_is_not_a_blank_line(load, at, header):
     column[at] = np.nan
     with pytest.raises(sk.FileFormatError, match=f"line {at + 1 + header} has nothing in column 1"):
         load(column.to_csv(index=False, header=header))
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("at", [0, 1, 4000])
+def test_a_row_of_missing_values_does_not_shorten_a_table(load, at, separator):
+    frame = pd.DataFrame(np.full((5000, 2), 0.5), columns=["u", "v"])
+    frame.iloc[at] = np.nan
+    with pytest.raises(sk.FileFormatError, match=f"line {at + 2} is empty.*missing value"):
+        load(frame.to_csv(index=False, sep=separator))
 
 
 @pytest.mark.parametrize("at", [1, 2, 4999])

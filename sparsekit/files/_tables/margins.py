@@ -90,19 +90,21 @@ def value_columns(rows: list[Row], *, titled: bool) -> list[int]:
     return columns
 
 
-def check_no_gap(rows: list[Row], lines: list[str]) -> None:
-    """A spreadsheet saves an empty cell of a lone column as an empty line."""
+def check_no_gap(rows: list[Row], lines: list[str], separator: str) -> None:
+    """A row of missing values is saved as its separators, which a lone column has none of."""
+    is_lone = sum(map(bool, rows[-1].cells)) == 1
+    empty = re.compile(rf'[ "]*{re.escape(separator)}[\s",;|]*')
     # A comment shows that the space was typed. Python's `csv` on Windows leaves one everywhere.
     gaps = {
-        above.line + 1: below.line - above.line - 1
-        for above, below in pairwise(rows)
-        if not any(map(is_comment, lines[above.line : below.line - 1]))
+        above.line + 1: sum(is_lone or bool(empty.fullmatch(line)) for line in between)
+        for above, below in pairwise(rows if is_lone or separator != " " else [])
+        if not any(map(is_comment, between := lines[above.line : below.line - 1]))
     }
     spacing = min(gaps.values()) if len(gaps) > 1 else 0
     for line in (line for line, gap in gaps.items() if gap > spacing):
         raise ValueError(
-            f"line {line} is empty, and in a table of one column may be a missing value; fill it "
-            "in, remove it, or start it with #"
+            f"line {line} is empty, and may be a row of missing values; fill it in, remove it, or "
+            "start it with #"
         )
 
 

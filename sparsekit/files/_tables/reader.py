@@ -85,8 +85,8 @@ def _parse(lines: list[str], options: ReadOptions) -> _Table:
         titles.insert(0, "")  # R quotes its row numbers, and gives them no title
     columns = value_columns(rows, titled=heading is not None)
     cells = [(row.line, row.cells[at]) for row in rows for at in columns]
-    if len(columns) == 1 and all(sum(map(bool, row.cells)) == 1 for row in rows):
-        check_no_gap([heading, *rows] if heading else rows, lines)
+    if all(sum(map(bool, row.cells)) == len(columns) for row in rows):  # No label would remain.
+        check_no_gap([heading, *rows] if heading else rows, lines, separator)
     decimal, values = options.decimal or find_decimal_mark(cells, separator, len(columns)), []
     for line, cell in cells:
         try:
