@@ -31,7 +31,7 @@ from ._formats import BSRMatrix, COOMatrix, CSCMatrix, CSRMatrix
 from .files import FileFormatError, concatenate, list_matrices, load, open, save, writer
 from .sharding import ShardedOperator, shard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BSRMatrix",
