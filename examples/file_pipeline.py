@@ -2,7 +2,8 @@
 
     python examples/file_pipeline.py [COUNTS.h5ad [OUTPUT.h5ad [PLOT.png]]]
 
-Without arguments it makes up the counts of five kinds of cell. scanpy can go on from the output.
+scanpy can go on from the output, by default pca.h5ad. Without arguments it makes up the counts of
+five kinds of cell, and keeps only the plot.
 """
 
 import sys
@@ -55,13 +56,16 @@ def plot(result: Path, image: Path) -> None:
 
 def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        defaults = [Path(folder, "counts.h5ad"), Path(folder, "pca.h5ad"), Path("components.png")]
+        output = Path("." if arguments else folder, "pca.h5ad")
+        defaults = [Path(folder, "counts.h5ad"), output, Path("components.png")]
         source, target, image = *map(Path, arguments), *defaults[len(arguments) :]
         if not arguments:
             simulate(source)
         with sk.open(source, max_memory=64) as counts:  # megabytes, however large the file is
             pipeline(counts, target)
         plot(target, image)
+    if arguments:
+        print(f"saved the components in {target}")
     print(f"drew the components in {image}")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pyscf import scf
 
+import sparsekit as sk
 from tests.helpers import ROOT
 
 
@@ -32,3 +33,12 @@ def test_the_scan_has_pyscfs_energies():
 def test_the_fit_finds_the_conductivities():
     fitted, truth = example("fit_conductivity")["main"]()
     torch.testing.assert_close(fitted, truth, rtol=1e-4, atol=0)
+
+
+def test_the_pipeline_keeps_its_result_if_only_the_counts_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = example("file_pipeline")
+    script["simulate"]("counts.h5ad", cells=100, genes=1000)
+    script["main"](["counts.h5ad"])
+    cells = (sk.load("counts.h5ad").count_nonzero(axis=1) >= 200).sum()
+    assert sk.load("pca.h5ad", "obsm/X_pca").shape == (cells, 50)
