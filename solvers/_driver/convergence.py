@@ -32,6 +32,8 @@ _MEASURING_GAIN: Final = 100
 _NOISY: Final = 1e-6
 # However large the rounding level, all of `b` but about this part must prove to be within reach.
 _IN_RANGE: Final = 0.005
+# Products with anything less are subnormal, and several times slower.
+_LEAST_FACTOR: Final = 1e-300
 _TINY: Final = 1e-320
 
 RoughSolver: TypeAlias = Callable[[Rows, float], float]
@@ -93,8 +95,9 @@ class ConvergenceTest:
         return Status.CONVERGED if is_met else Status.PRECISION_LIMIT
 
     def sizes(self) -> Rows:
-        """`|A||x| + |b|`, kept above zero for division."""
-        return self._system.magnitudes(self._x) + sizes_of(self._b) + _TINY
+        """`|A||x| + |b|`, kept above zero, and above what `x` loses where it underflows."""
+        x = self._x + max(2 * float(np.finfo(dtype_of(self._x)).tiny), _LEAST_FACTOR)
+        return self._system.magnitudes(x) + sizes_of(self._b) + _TINY
 
     def rounding_level(self) -> float:
         """The norm of a residual that rounding can explain."""
@@ -107,7 +110,7 @@ class ConvergenceTest:
         if self._is_small(backward, sizes):
             return None
         is_tail = not self._is_ill_conditioned and self._is_tail(sizes, errors)
-        if is_tail and self._accepts(self._bound(r)):
+        if is_tail and self._accepts(self._system.maximum(abs(r)) * self._system.inverse_bound):
             return None
         if self._is_ill_conditioned:  # The last digits count, once the other rows are mended.
             noise, wanted = min(noise, max(backward / 400, self._eps / 4)), wanted**2
@@ -148,11 +151,6 @@ class ConvergenceTest:
         """Note an estimate of the error's norm, if it is finite, and tell whether it is small."""
         self.error = error / self._x_norm if error < math.inf else None
         return error <= self._allowed * self._x_norm
-
-    def _bound(self, r: Rows) -> float:
-        """Varah's bound on the error (Linear Algebra Appl. 11 (1975), 3-5)."""
-        system = self._system
-        return math.sqrt(system.n) * system.maximum(abs(r)) / (system.dominance or _TINY)
 
     def _estimate(self, r: Rows) -> float:
         """The error, by how far a correction has moved `x`, if it went far enough to tell."""

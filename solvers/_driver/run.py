@@ -180,10 +180,8 @@ def run(
             if observe:
                 observe(corrections)
             if taken >= _LONG_RUN and (late := [j for j, watch in running if watch.is_late]):
-                rows = corrections()
-                for j in late:
-                    earlier[j], courses[j].watches_drift = copy_of(rows[j]), False
-                del rows
+                for j, row in zip(late, corrections()[late], strict=True):
+                    earlier[j], courses[j].watches_drift = row, False
         rows = corrections(copy=len(stopped) < len(watches))
         for j in sorted(earlier.keys() & stopped):
             earlier[j] -= rows[j]

@@ -123,13 +123,13 @@ class System(ABC):
         return self.maximum(self.maximum(sizes) / sizes[sizes > 0])
 
     @cached_property
-    def dominance(self) -> float:
-        """The least by which a diagonal entry is known to exceed the rest of its row, or zero."""
+    def inverse_bound(self) -> float:
+        """Varah's bound on `‖A⁻¹ r‖₂ / ‖r‖∞` (Linear Algebra Appl. 11 (1975), 3-5), or infinity."""
         if not self.has_entries or self.diagonal is None:
-            return 0.0
+            return math.inf
         margins = 2 * sizes_of(self.diagonal) - (1 + 1e-14) * self.row_sizes
         self.trim()
-        return 1 / self.maximum(1 / margins) if self.everywhere((margins > 0).all()) else 0.0
+        return self.maximum(math.sqrt(self.n) / margins.clip(0))
 
     @cached_property
     def diagonal(self) -> Rows | None:

@@ -208,6 +208,25 @@ def test_an_answer_that_decays_to_nothing_comes_with_an_estimate(wrap):
     assert result.error[1] is None
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.float64])
+@pytest.mark.parametrize("unit", [1, 1e9])
+@pytest.mark.parametrize("method", ["auto", "direct"])
+def test_an_answer_may_decay_until_it_underflows(dtype, unit, method):
+    A, b = unit * (sp.eye_array(900) + 0.01 * laplacian(900)), unit * np.eye(1, 900, 450)[0]
+    exact = sl.spsolve(A.tocsc(), b)
+    assert exact[0] == 0
+    result = sk.solve(A.astype(dtype), b.astype(dtype), method=method)
+    assert error(result.x, exact) < 10 * np.finfo(dtype).eps
+    assert result.iterations == 1
+
+
+@pytest.mark.parametrize("wrap", [sp.csr_array, sl.aslinearoperator])
+def test_a_plume_whose_upstream_side_underflows_is_solved(wrap):
+    upwind = sp.eye_array(30) - sp.eye_array(30, k=-1)
+    A, b = (sp.kronsum(upwind, upwind) + 0.01 * laplacian(30, 30)).tocsr(), np.eye(1, 900, 465)[0]
+    assert error(sk.solve(wrap(A.astype("f")), b.astype("f")).x, sl.spsolve(A, b)) < 1e-4
+
+
 @pytest.mark.parametrize("method", ["auto", "gmres", "bicgstab"])
 def test_a_singular_system_whose_solution_decays_is_solved(method):
     line = sp.diags_array([1.0, 3.0], offsets=[-1, 1], shape=(50, 50))
