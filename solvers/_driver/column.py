@@ -26,6 +26,8 @@ _MOST_CORRECTIONS: Final = 10
 _WITHIN_REACH: Final = 20
 # With the default tolerance, a solve from a first guess lowers its residual at least so far.
 _WARM_START_GAIN: Final = 1e-3
+# A good guess that moves by this part of its size has probably slid along a null vector.
+_ASTRAY: Final = 0.1
 
 LeastResidual: TypeAlias = Callable[[np.ndarray, np.dtype], float]
 """From a right-hand side and the type of `x`, a residual that no `x` gets below."""
@@ -138,6 +140,9 @@ class Column:
         """Take in the `x` that a run has led to, whose residual `r` has this `size`."""
         ending = course.status if math.isfinite(size) else Status.NON_FINITE
         self.history += [*course.estimates[:-1], size]
+        if not size <= self.target and self._has_overshot(course, x):
+            self._first_goal, r[:] = self.target, self._true_residual()
+            return
         self.runs += 1
         if self.correction and not _is_of_use(course, ending):
             self._fail(ending, course)
@@ -151,6 +156,19 @@ class Column:
             self._best = None
         elif status := self.status or self._failure(ending):
             self._fail(status, course)
+
+    def _has_overshot(self, course: Course, x: Rows) -> bool:
+        """Whether a run from a first guess passed the target, and then went astray to `x`.
+
+        Beyond the target, a singular system may be inconsistent by the rounding of `A` and `b`.
+        """
+        is_first, norm = not (self.runs or self.correction or self._limit()), self._system.norm
+        if not (is_first and max(course.goal, min(course.estimates)) < self.target):
+            return False
+        return course.status not in FINISHED or norm(x - self._x) > _ASTRAY * norm(self._x)
+
+    def _true_residual(self) -> Rows:
+        return self._system.residual(self._b[None], self._x[None])[0]
 
     def _move(self, x: Rows, size: float) -> None:
         record = self._best[0] if self._best else self.residual
@@ -191,7 +209,7 @@ class Column:
         if not self.residual < math.inf or (
             is_suspect and self.test.rounding_level() > self.target
         ):
-            self._x[:], self.residual = 0, self.b_norm
+            self._x[:], self.residual, self._first_goal = 0, self.b_norm, self.target
         self._reset()
 
     def finish(self) -> None:
@@ -216,9 +234,8 @@ class Column:
         return Status.ITERATION_LIMIT if self.iterations >= self._limits.maxiter else None
 
     def _judge(self, r: Rows | None, setup: Setup | None) -> Status | None:
-        system, limits = self._system, self._limits
-        r = system.residual(self._b[None], self._x[None])[0] if r is None else r
-        solve = partial(solve_roughly, system, limits.maxiter, limits.like_scipy)
+        r, limits = self._true_residual() if r is None else r, self._limits
+        solve = partial(solve_roughly, self._system, limits.maxiter, limits.like_scipy)
         verdict = self.test.verdict(r, self.residual, partial(solve, setup) if setup else None)
         if isinstance(verdict, Correction):
             self.correction, self._stalls, self._corrections = verdict, 0, self._corrections + 1

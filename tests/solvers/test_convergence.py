@@ -286,6 +286,20 @@ def test_a_good_first_guess_outlives_a_failed_search_for_a_better(method, rng):
         assert error(result.x, x) < 1e-6
 
 
+@pytest.mark.parametrize("method", ["cg", "minres", "bicgstab"])
+def test_a_first_guess_does_not_lead_past_what_a_rounded_singular_system_allows(method, rng):
+    b = np.eye(400)[0] - np.eye(400)[-1]
+    for off in np.geomspace(3e-6, 1e-3, 12):
+        G = sp.triu(laplacian(20, 20), 1, "csr")
+        G.data = 1 + 0.01 * rng.random(G.nnz)
+        A = sp.diags_array((G + G.T).sum(1)) - G - G.T
+        exact = np.r_[sl.spsolve(A.tocsc()[:-1, :-1], b[:-1]), 0]
+        exact -= exact.mean()
+        x0 = ((1 + off) * exact).astype("f")
+        x = sk.solve(A.astype("f"), b.astype("f"), x0=x0, method=method, preconditioner=None).x
+        assert error(x - x.mean(), exact) < 1e-4
+
+
 def test_refinement_ends_once_x_is_at_rest():
     """A pinned pressure makes it ill-conditioned, and rows in the corners never reach rounding."""
     A, b = stokes3d(12)
