@@ -86,7 +86,7 @@ def svds(
                 break
         residuals = problem.relative_residuals(pairs)
         s = scale_by(pairs.values, -matrix.power).astype(np.finfo(matrix.given).dtype)
-    long = np.empty((0, max(m, n))) if pairs.partners is None else pairs.partners
+    long = np.empty((0, max(m, n)), matrix.dtype) if pairs.partners is None else pairs.partners
     left, right = (long, backend.fetch(pairs.vectors))[:: -1 if matrix.is_wide else 1]
     turns = phases(right)[:, None]
     left *= turns

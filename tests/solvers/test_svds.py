@@ -94,6 +94,16 @@ def test_failure_and_bad_input(rng):
         sk.svds(sp.eye_array(3, 2), 1, device="neuron-emu")
 
 
+def test_a_complex_operator_that_turns_to_nan_leaves_no_triplets(rng):
+    A, factors = data(rng, 300, 130, np.complex128), iter([1])
+    failing = sl.LinearOperator(
+        A.shape, lambda x: A @ x * next(factors, np.nan), A.conj().T.dot, dtype=A.dtype
+    )
+    result = sk.svds(failing, 3, check=False)
+    assert result.status == "non_finite"
+    assert [part.shape for part in result] == [(300, 0), (0,), (0, 130)]
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs Triton")
 @pytest.mark.parametrize(
     ("shape", "dtype", "k"), [((101, 91), "d", 2), ((50, 45), "d", 1), ((7, 30), "D", 2)]
