@@ -34,7 +34,8 @@ class Source:
     def needs_gradients(self, b: Any) -> bool:
         """Whether the solution for `b` must be differentiable."""
         # An edit to a matrix that had to be copied may not reach the one that judges the solves.
-        if (self.is_converted or is_sparse_tensor(self.A)) and self.is_edited():
+        may_be_copied = self.is_converted or is_tensor(self.A) or isinstance(self.A, list)
+        if may_be_copied and self.is_edited():
             raise ValueError("A has changed since it was set up; call update(A)")
         refuse_transforms("b", b)
         values = self._values()
@@ -59,7 +60,8 @@ class Source:
             return checksums(A.data, A.offsets)
         if scipy.sparse.issparse(A) or is_sparse_tensor(A):
             return checksums((A := host_matrix(A)).data, *pattern_arrays(A))
-        return checksums(as_array("A", A)) if isinstance(A, np.ndarray) or is_tensor(A) else []
+        is_dense = isinstance(A, np.ndarray | list) or is_tensor(A)
+        return checksums(as_array("A", A)) if is_dense else []
 
     def _values(self) -> Any:
         return self.A._shared_values() if isinstance(self.A, Operator) else None

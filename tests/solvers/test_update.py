@@ -162,6 +162,17 @@ def test_an_edit_to_a_matrix_that_was_converted_is_noticed(format):
     assert relative_residual(K, solver.solve(B).x, B) <= 1e-8
 
 
+@pytest.mark.parametrize("copied", [list, lambda rows: torch.tensor(rows).conj()])
+def test_an_edit_to_a_dense_matrix_that_was_copied_is_noticed(copied):
+    K = copied([[2j, 0], [0, 1]])
+    solver = sk.Solver(K)
+    K[1][1] = 4
+    with pytest.raises(ValueError, match=r"call update\(A\)"):
+        solver.solve(np.ones(2))
+    solver.update(K)
+    assert solver.solve(np.ones(2)).x[1] == pytest.approx(0.25)
+
+
 def test_an_edit_to_a_sparse_tensor_is_noticed():
     T = torch.eye(3, dtype=torch.float64).to_sparse()
     solver = sk.Solver(T)
