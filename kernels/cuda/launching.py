@@ -103,6 +103,13 @@ class Launch:
         self._compiled = run, triton.runtime.driver.active.get_current_stream, handles
 
 
+def stream_state(device: torch.device) -> tuple[int, int, bool]:
+    """The current GPU and stream, and whether a graph is being recorded. A `Stream` is slow."""
+    stream = triton.runtime.driver.active.get_current_stream(device.index)
+    is_recording = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.current_device(), stream, is_recording
+
+
 def launch(
     kernel: Any,
     programs: int,

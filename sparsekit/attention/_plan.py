@@ -141,7 +141,7 @@ class Plan:
             tensor = torch.where(padding, 0, tensor)
         if self._batch > 1:
             tensor = tensor[0].unflatten(0, (self._batch, -1))
-        return tensor.contiguous() if tensor._base is None else tensor.contiguous().detach()
+        return tensor.contiguous().detach()
 
 
 _handles: Handles[Plan] = Handles("a BlockMask")

@@ -16,7 +16,7 @@ from ...optional import Attention
 from ...runtime.torch_internals import allocator
 from .. import tiles
 from ..interpreter import INTERPRETED
-from ..launching import Launch, ceil_div, power_of_two
+from ..launching import Launch, ceil_div, power_of_two, stream_state
 from ..tiles import AttentionTile
 from . import kernels as attention
 from . import self_test
@@ -166,7 +166,7 @@ class CudaAttention(Attention):
     def _prepared(self, q: Tensor, v: Tensor, scale: float, gradients: int) -> tuple[_Step, ...]:
         """A pass's launches, planned once for each form of call, as Python outlasts a kernel."""
         form = q.shape, v.shape, q.dtype, tiles.precision(q.dtype), scale, gradients
-        key = form if INTERPRETED else (*form, *_stream_state(self._device))
+        key = form if INTERPRETED else (*form, *stream_state(self._device))
         if (steps := self._steps.get(key)) is None:
             if len(self._steps) >= _MOST_FORMS:
                 self._steps = {}
@@ -257,10 +257,3 @@ def _launch(
     """Shared by all masks, so that a new one does not go through Triton's dispatch again."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
     return Launch(kernel, programs, variant.device, constants, **options)
-
-
-def _stream_state(device: torch.device) -> tuple[int, int, bool]:
-    """The current GPU and stream, and whether a graph is being recorded. A `Stream` is slow."""
-    stream = triton.runtime.driver.active.get_current_stream(device.index)
-    is_recording = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return torch.cuda.current_device(), stream, is_recording
