@@ -23,7 +23,7 @@ pictures: .venv/dev.stamp
 wheel: .venv/dev.stamp
 	.ci/wheel $(BIN)/python
 
-bench: .venv/dev.stamp
+bench: .venv/dev.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

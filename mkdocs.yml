@@ -6,6 +6,8 @@ exclude_docs: |
   /hooks.py
   __pycache__/
 
+not_in_nav: /benchmarks/
+
 theme:
   name: readthedocs
   highlightjs: false
@@ -19,7 +21,6 @@ validation:
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
-  - pymdownx.snippets: { base_path: !relative $config_dir, check_paths: true }
   # GitHub's anchors, so that one link serves both.
   - toc: { slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } } }
 

@@ -31,13 +31,17 @@ def run() -> None:
     if not torch.cuda.is_available():
         print("\nattention_cuda: skipped, since torch finds no GPU")
         return
+    block_masks()
+    compare([(length, dim, "window") for length, dim in SHAPES], "The window")
+    other_shapes()
+
+
+def block_masks() -> None:
     print(
-        f"\n{torch.cuda.get_device_name()}, triton {version('triton')}; bfloat16, {HEADS} heads. "
+        f"\nTriton {version('triton')}; bfloat16, {HEADS} heads. "
         "FlexAttention is compiled with max-autotune."
     )
     compare([(length, dim, name) for length, dim in SHAPES for name in LAYOUTS], "Block masks")
-    compare([(length, dim, "window") for length, dim in SHAPES], "The window")
-    _other_shapes()
 
 
 def compare(cases: Sequence[tuple[int, int, str]], title: str) -> None:
@@ -66,7 +70,7 @@ def _row(table: Table, length: int, dim: int, name: str) -> list[float]:
     return speedups
 
 
-def _other_shapes(length: int = 8192) -> None:
+def other_shapes(length: int = 8192) -> None:
     table = Table(
         f"The window at length {length:,}, in other types and sizes",
         *("type", "head size", "block", "forward: unmasked dense", "sparsekit", "vs dense"),

@@ -1,11 +1,8 @@
 """What chemists run: density fitting, gradients, and the methods that follow an SCF.
 
-    python -m benchmarks.chemistry {fitted,choices,gradient,afterwards,cuda} [NAME/BASIS ...]
-
 PySCF runs with its defaults, and with all the memory that it needs to work in core.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +13,7 @@ from pyscf import lib, scf
 from threadpoolctl import threadpool_limits
 
 import sparsekit as sk
-from benchmarks.harness import Table, close_to, describe_machine, duration, race, ratio, seconds
+from benchmarks.harness import Table, close_to, duration, race, ratio, seconds
 from benchmarks.molecules import molecule
 from sparsekit import screening
 
@@ -144,7 +141,8 @@ def _follow(mol: Any, wrap: Any, method: Any, energies: dict[str, Any], who: str
     energies[who] = method(wrap(scf.RHF(mol)).run()).run().e_tot
 
 
-def cuda(cases: Sequence[str] = LARGE) -> None:
+def cuda(cases: Sequence[str] = LARGE[:1]) -> None:
+    _warm_up()
     threads = sk.get_num_threads()
     table = Table(
         f"Fitted J and K on {torch.cuda.get_device_name()}, from the host and back",
@@ -192,12 +190,3 @@ def _warm_up() -> None:
         mf.density_fit().run()
         mf.run().MP2().run()
         mf.nuc_grad_method().kernel()
-
-
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (fitted, choices, gradient, afterwards, cuda)}
-    if len(sys.argv) < 2 or sys.argv[1] not in parts:
-        sys.exit(__doc__)
-    print(describe_machine())
-    _warm_up()
-    parts[sys.argv[1]](*[sys.argv[2:]] if sys.argv[2:] else [])

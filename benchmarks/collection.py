@@ -1,6 +1,5 @@
 """`sk.solve` with no options on matrices from the public collections, against `spsolve`."""
 
-import csv
 import os
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import scipy.io
 from scipy.sparse.linalg import spsolve
 
 import sparsekit as sk
-from benchmarks.harness import Table, duration, race
+from benchmarks.harness import Table, duration, race, ratio
 
 
 def run() -> None:
@@ -23,17 +22,17 @@ def run() -> None:
     table = Table(
         "Collection matrices with no options: the slowest of b = A 1, all ones and random",
         *("matrix", "unknowns", "solved by", "worst outcome", "`spsolve`", "`sk.solve`"),
-        *("beyond `spsolve`", "CG or GMRES with `preconditioner='auto'`"),
+        *("beyond `spsolve`", "vs `spsolve`"),
     )
-    with (folder / "INDEX.tsv").open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
-    for row in rows:
-        if row["rows"] == row["cols"] and row["field"] != "pattern" and row["empty_rows"] == "0":
-            matrix = scipy.io.mmread(folder / f"{row['name']}.mtx.gz", spmatrix=False)
-            _measure(table, row["name"], matrix.tocsr() * 1.0, row["solver"].partition("(")[0])
+    for path in sorted(folder.glob("*.mtx.gz")):
+        rows, columns, *_, field, _ = scipy.io.mminfo(path)
+        if rows == columns and field != "pattern":
+            S = scipy.io.mmread(path, spmatrix=False).tocsr() * 1.0
+            if np.diff(S.indptr).all():
+                _measure(table, path.name.removesuffix(".mtx.gz"), S)
 
 
-def _measure(table: Table, name: str, S: Any, method: str) -> None:
+def _measure(table: Table, name: str, S: Any) -> None:
     A, n = sk.from_scipy(S), S.shape[0]
     vectors = S @ np.ones(n), np.ones(n), np.random.default_rng(0).standard_normal(n)
     results = [_checked(S, b, sk.solve(A, b, check=False)) for b in vectors]
@@ -41,11 +40,10 @@ def _measure(table: Table, name: str, S: Any, method: str) -> None:
     times = race({**contenders, "spsolve": partial(spsolve, S, vectors[0])}, None, 3, 0.02)
     peer, ours = times.pop("spsolve"), max(times.values())
     worst = max(results, key=lambda result: list(sk.Status).index(result.status))
-    iterative = _checked(S, vectors[0], sk.solve(A, vectors[0], method=method, check=False))
     table.add(
         *(name, f"{n:,}", ", ".join(sorted({result.method for result in results})), worst.status),
         *(duration(peer), duration(ours), f"{1e3 * (ours - peer):+.1f} ms"),
-        f"{method}, {iterative.preconditioner}: {iterative.status} in {iterative.iterations}",
+        ratio(peer / ours),
     )
 
 

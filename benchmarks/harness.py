@@ -82,7 +82,7 @@ class Table:
     """A Markdown table that is printed row by row, as the measurements come."""
 
     def __init__(self, title: str, *columns: str) -> None:
-        print(f"\n### {title}\n")
+        print(f"\n## {title}\n")
         self.add(*columns)
         print("|---" * len(columns) + "|")
 

@@ -1,12 +1,6 @@
 """Trainium: the emulator's estimates, beside the CPU's times, and a chip's if there is one."""
 
-import os
-import shutil
-import subprocess
-import sys
 from functools import cache, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -41,22 +35,11 @@ PUBLISHED = {
 GATHERED_ROWS = 96_278
 PUBLISHED_GATHERS = {32: 0.49e-3, 1: 6.5e-3}
 
-RELEASE = "68314d9"
-_RELEASED_PRODUCT = """
-import numpy as np, scipy.sparse as sp, sparsekit as sk
-from sparsekit.kernels.trainium import emulator
-
-op, B = sk.from_scipy(sp.load_npz("A.npz")).to("neuron-emu", layout="csr"), np.load("B.npy")
-with emulator.profile() as counts:
-    np.save("result.npy", op @ B)
-print(counts.launches, counts.gathered_rows, counts.kernel_seconds)
-"""
-
 
 def run() -> None:
+    print("\nEstimates are the emulator's, and not from a chip. The CPU's times are measured.")
     _calibration()
     _products()
-    _against_the_release()
     _steps()
     _solves()
 
@@ -217,51 +200,6 @@ def _products() -> None:
                 *map(duration, (counts.estimated_seconds, with_copies.estimated_seconds, cpu)),
                 *(ratio(cpu / counts.estimated_seconds), _time_product(S, B)),
             )
-
-
-def _against_the_release() -> None:
-    """The release's own kernel and layout, charged by today's emulator."""
-    root = Path(__file__).parent.parent
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        try:
-            subprocess.run(
-                ["git", "archive", "-o", folder / "a.tar", RELEASE], cwd=root, check=True
-            )
-        except (OSError, subprocess.CalledProcessError):
-            print(f"\nNo comparison with the release: it needs git, and commit {RELEASE}.")
-            return
-        shutil.unpack_archive(folder / "a.tar", folder, filter="data")
-        ours, theirs = (each / "kernels/trainium" for each in (root, folder))
-        loader = shutil.ignore_patterns("_importing.py")  # It has no part in the costs.
-        shutil.copytree(ours / "emulator", theirs / "emulator", ignore=loader, dirs_exist_ok=True)
-        shutil.copy(ours / "hardware.py", theirs)
-
-        table = Table(
-            "Trainium's CSR product against the release's, under the same costs",
-            *("matrix", "launches", "the release's", "gathered rows over the release's"),
-            *("estimate", "the release's", "speed-up"),
-        )
-        for title in "triangle mesh", "3×3 blocks":
-            S = _matrix(title)
-            B = np.random.default_rng(1).standard_normal((S.shape[1], 1), SINGLE)
-            counts = emulate(S, B, sk.from_scipy(S).to("neuron-emu", layout="csr"))
-            launches, rows, seconds = _released_product(folder, S, B)
-            table.add(
-                *(title, counts.launches, int(launches), f"{counts.gathered_rows / rows:.2f}"),
-                *map(duration, (counts.estimated_seconds, seconds)),
-                ratio(seconds / counts.estimated_seconds),
-            )
-
-
-def _released_product(folder: Path, S: Any, B: Any) -> list[float]:
-    sp.save_npz(folder / "A.npz", S, compressed=False)
-    np.save(folder / "B.npy", B)
-    environment = os.environ | {"PYTHONPATH": str(folder)}
-    command = sys.executable, "-c", _RELEASED_PRODUCT
-    printed = subprocess.check_output(command, cwd=folder, env=environment)
-    _check_product(S, B, np.load(folder / "result.npy"))
-    return list(map(float, printed.split()))
 
 
 def _steps() -> None:

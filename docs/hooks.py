@@ -53,8 +53,9 @@ def on_config(config: MkDocsConfig) -> None:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    """Pages link to the examples and the changelog, which lie outside docs/."""
-    for path in (ROOT / "CHANGELOG.md", *(ROOT / "examples").glob("*.*")):
+    """Pages link to the changelog, the examples and the results, which lie outside docs/."""
+    results = ROOT.glob("benchmarks/results/*/*.md")
+    for path in (ROOT / "CHANGELOG.md", *ROOT.glob("examples/*.*"), *results):
         name = path.relative_to(ROOT).as_posix()
         files.append(File(name, str(ROOT), config.site_dir, config.use_directory_urls))
 

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 import sparsekit as sk
-from benchmarks import chart
+from benchmarks import summary
 from tests.helpers import ROOT, run_python
 
 LAYERS = {"kernels": 0, "sparsekit": 1, "solvers": 2, "screening": 2}
@@ -122,7 +122,9 @@ def test_a_missing_extra_gives_a_one_line_remedy(monkeypatch):
         sk.from_dense([[1.0]]).to_torch()
 
 
-def test_the_chart_shows_the_readmes_figures():
-    rows, drawn = chart.headlines(), ElementTree.parse(chart.CHART).iterfind(".//{*}text")
-    assert rows
-    assert [text.text for text in drawn if text.text.endswith("×")] == [row.speedup for row in rows]
+def test_the_tables_and_the_chart_show_the_saved_results():
+    for page in summary.SUMMARIES:
+        assert summary.table(page) in page.read_text("utf-8"), "run python -m benchmarks.summary"
+    drawn = [text.text for text in ElementTree.parse(summary.CHART).iterfind(".//{*}text")]
+    shown = re.findall(r"\[([\d.]+×)\]", (ROOT / "README.md").read_text("utf-8"))
+    assert [text for text in drawn if text.endswith("×")] == shown
