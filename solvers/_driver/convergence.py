@@ -18,7 +18,7 @@ from sparsekit._core.dense import cast
 from sparsekit.kernels.arrays import dtype_of
 
 from .._result import Status
-from .._rows import Rows, beside, copy_of, double_of, is_double, sizes_of
+from .._rows import Rows, beside, copy_of, double_of, is_double, namespace, sizes_of
 from .._systems.base import System
 
 # The relative error that `x` may have, as a multiple of `rtol`.
@@ -166,11 +166,11 @@ class ConvergenceTest:
 
         Few rows lie between two fields in size, whereas a tail has many of each size.
         """
-        system = self._system
+        system, count = self._system, namespace(sizes).count_nonzero
         unsolved = system.maximum(sizes * (errors > self._allowed))
         level, larger = system.maximum(sizes), 0
         while (level := level / 100) > unsolved > 0:
-            before, larger = larger, int(system.total(int((sizes > level).sum())).real)
+            before, larger = larger, int(system.total(int(count(sizes > level))).real)
             if larger < 1.1 * before:
                 return False
         return True
