@@ -147,8 +147,10 @@ class Column:
         if self.correction and not _is_of_use(course, ending):
             self._fail(ending, course)
             return
+        # An earlier run's drift was for a larger residual, as when single precision ended it.
+        earlier = self.test.drift * (size / self.residual if size < self.residual else 1)
+        self.test.drift = max(earlier, course.drift)
         self._move(x, size)
-        self.test.drift = max(self.test.drift, course.drift)
         # A method that has finished short of the target has drifted, or met the rounding level.
         if size <= self.target or (ending in FINISHED and not self._is_worth_another_run()):
             self.status = self._judge(r, setup)

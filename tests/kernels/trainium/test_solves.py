@@ -27,6 +27,13 @@ def test_poisson_reaches_a_true_1e_10(backend, monkeypatch, rng, method):
     assert_solves(laplacian(9, 7), rng.standard_normal(63), method=method)
 
 
+def test_a_run_that_single_precision_ends_is_no_sign_of_ill_conditioning():
+    A, b = laplacian(32, 32), np.random.default_rng(0).standard_normal(1024)
+    options = {"method": "gmres", "preconditioner": "jacobi", "rtol": 1e-10}
+    steps = sk.solve(A, b, **options).iterations
+    assert sk.solve(A, b, device="neuron-emu", **options).iterations < 1.4 * steps
+
+
 @pytest.mark.parametrize("method", ["cg", "gmres"])
 def test_a_network_with_uneven_rows_reaches_a_true_1e_10(rng, method):
     W = sp.random_array((150, 150), density=0.03, rng=rng)
