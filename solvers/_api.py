@@ -336,7 +336,7 @@ def solve(
         ``"block_jacobi"``, ``"chebyshev"``, ``"ic"``, ``"ilu0"``, ``"ilu"``, ``"amg"`` or
         ``"saddle_point"``. ``"auto"`` chooses in the same way, but stays with Jacobi if MINRES or
         Chebyshev is named. ``"equilibration"`` in a result is Jacobi's stand-in for a diagonal
-        with zeros.
+        with zeros, or for a linear operator's, which it estimates from products.
     rtol : float, optional
         By default 1e-8 in double precision and 1e-5 in single, and then a solve that rounding keeps
         from getting there ends quietly with the status ``precision_limit``. A given one is strict.

@@ -15,10 +15,10 @@ from .._scaling import exponent, scale_by
 from .._systems.base import Action, System
 
 EQUILIBRATION: Final = "equilibration"
-"""Stands in for Jacobi where the diagonal has a zero."""
+"""Stands in for Jacobi where the diagonal has a zero, or is not known."""
 
 # Rows that differ in size by less than this are left as they are.
-_ALIKE: Final = 1e4
+ALIKE: Final = 1e4
 
 
 def inverse_scales(system: System) -> Rows:
@@ -28,8 +28,7 @@ def inverse_scales(system: System) -> Rows:
     preconditioner, this is the symmetric scaling that brings the blocks of a saddle point to size
     1, whatever the units of its fields.
     """
-    diagonal = system.diagonal
-    assert diagonal is not None
+    diagonal = np.zeros(system.n) if system.diagonal is None else system.diagonal
     xp, sizes = namespace(diagonal), sizes_of(diagonal)
     roots = reciprocal(xp.sqrt(sizes))
     scales = sizes if system.is_hermitian() else cast(diagonal, double_of(dtype_of(diagonal)))
@@ -52,8 +51,8 @@ def with_rows_scaled(setup: Setup, system: System) -> Setup:
         return setup
     sizes, diagonal = system.row_sizes, abs(system.diagonal)
     most = system.maximum(sizes)
-    is_uneven = system.anywhere(((sizes > 0) & (sizes < most / _ALIKE)).any())
-    if not is_uneven or system.anywhere(((diagonal > 0) & (diagonal < sizes / _ALIKE)).any()):
+    is_uneven = system.anywhere(((sizes > 0) & (sizes < most / ALIKE)).any())
+    if not is_uneven or system.anywhere(((diagonal > 0) & (diagonal < sizes / ALIKE)).any()):
         return setup
     if setup.M and system.everywhere(diagonal.all()) and system.is_hermitian():
         return setup

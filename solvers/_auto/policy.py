@@ -18,6 +18,7 @@ from .._methods import CG, GMRES, MINRES, BiCGSTAB, Direct, Krylov
 from .._result import Status
 from . import costs
 from .costs import Cost
+from .equilibration import ALIKE, EQUILIBRATION
 from .survey import Survey
 
 # A stage shows its rate for at least one part in so many of what its rival would cost.
@@ -113,19 +114,21 @@ class Strategy:
         self, method: type[Krylov] | None, preconditioner: str | None, symmetric: Callable[[], bool]
     ) -> Iterator[Stage]:
         """No `method` means any. `symmetric` tells whether the caller's preconditioner suits CG."""
-        survey = self._survey
+        survey, scaled = self._survey, []
         if method and method.factors:
             fixed = [replace(_FACTORS, reason="asked for"), _SHIFTED_FACTORS]
         elif preconditioner != "auto":
             fixed = self._methods(method, preconditioner, symmetric)
         elif not self._has_choice(method):
             fixed = self._methods(method, survey.diagonal_scaling, lambda: True)
+            if survey.diagonal_scaling is None:  # Scales from products are rough: a last resort.
+                fixed += (scaled := self._methods(method, EQUILIBRATION, lambda: True))
         else:
             yield from self._by_cost(method)
             return
         # What failed in an earlier solve comes last.
         for stage in sorted(fixed, key=lambda stage: self.experience.steps.get(stage) == math.inf):
-            if not self._no_room:
+            if not self._no_room and (stage not in scaled or survey.system.contrast > ALIKE):
                 yield stage
 
     def _has_choice(self, method: type[Krylov] | None) -> bool:

@@ -186,6 +186,15 @@ def test_a_pulse_spreads_through_an_operator_at_no_great_cost(dtype):
     assert error(u, exact) < 1e-4
 
 
+@pytest.mark.parametrize("method", ["auto", "gmres"])
+@pytest.mark.parametrize(("dtype", "penalty"), [(np.float32, 1e20), (np.float64, 1e30)])
+def test_an_operator_with_a_penalty_is_scaled_by_its_products(dtype, penalty, method):
+    held, b = penalty * (np.arange(1600) < 40), np.eye(1, 1600, 820, dtype)[0]
+    A = (5 * laplacian(40, 40) + sp.diags_array(1 + held)).tocsr()
+    result = sk.solve(sl.aslinearoperator(A.astype(dtype)), b, method=method)
+    assert error(result.x, sl.spsolve(A, b)) < 1e-5
+
+
 @pytest.mark.parametrize("load", ["ones", "random", "edge", "point"])
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_well_posed_problem_takes_no_more_steps_than_scipys(load, shift, rng):

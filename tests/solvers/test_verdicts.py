@@ -122,7 +122,7 @@ def test_an_operator_that_turns_to_nan_is_reported(method):
     result = sk.solve(A, np.ones(50), method=method, check=False)
     assert result.status == "non_finite"
     assert np.isfinite(result.x).all()
-    assert len(calls) < 10
+    assert len(calls) < 14  # Four of them look for rows to scale.
 
 
 @every_method
