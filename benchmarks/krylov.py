@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse.linalg
 
 import sparsekit as sk
-from benchmarks.harness import Table, duration, means, race, ratio, seconds
+from benchmarks.harness import Table, close_to, duration, means, race, ratio, seconds
 from benchmarks.matrices import mesh, poisson, suite
 
 
@@ -35,24 +35,20 @@ def _per_iteration(table: Table, method: str, steps: int, name: str, S: Any) -> 
     limits = {"restart": steps, "maxiter": 1} if method == "gmres" else {"maxiter": steps}
     solver = sk.Solver(sk.from_scipy(S), maxiter=steps, **options)
 
-    def theirs() -> Any:
-        return getattr(scipy.sparse.linalg, method)(S, b, rtol=0, **limits)[0]
+    def theirs(A: Any = S, rhs: Any = b) -> Any:
+        return getattr(scipy.sparse.linalg, method)(A, rhs, rtol=0, **limits)[0]
 
-    def objectives(x: Any) -> Any:
-        """What the method minimises. Rounding moves the iterates themselves far more than this.
+    # Our GMRES scales rows that differ greatly, as the graph's do, so its oracle must too.
+    sizes = abs(S).sum(1)
+    is_scaled = method == "gmres" and sizes.max() > 1e4 * sizes.min()
+    W = scipy.sparse.diags_array(2.0 ** (-np.frexp(sizes)[1] * is_scaled))
 
-        Our GMRES scales the rows first where they differ greatly, as in the graph.
-        """
-        if method == "cg":
-            return np.array([x @ (S @ x / 2 - b)])
-        return np.linalg.norm([r := b - S @ x, r / abs(S).sum(1)], axis=1)
+    def objective(x: Any) -> float:
+        """What the method minimises. Rounding moves the iterates themselves far more than this."""
+        return float(x @ (S @ x / 2 - b) if method == "cg" else np.linalg.norm(W @ (b - S @ x)))
 
-    def check(x: Any) -> None:
-        if not (objectives(x) <= expected + 0.1 * abs(expected)).any():
-            raise AssertionError(f"{method} has not come as far as SciPy's")
-
-    expected = objectives(theirs())
-    times = race({"SciPy": theirs, "ours": lambda: solver.solve(b).x}, check, rounds=3)
+    close_to(objective(theirs(W @ S, W @ b)), 0.1)(objective(solver.solve(b).x))
+    times = race({"SciPy": theirs, "ours": lambda: solver.solve(b).x}, rounds=3)
     set_up = seconds(lambda: sk.solve(S, b, maxiter=1, **options))
     speedup = times["SciPy"] / times["ours"]
     per_step = [duration(time / steps) for time in times.values()]
