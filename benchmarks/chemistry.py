@@ -4,7 +4,7 @@ PySCF runs with its defaults, and with all the memory that it needs to work in c
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ LARGE = "c20h42/def2-svp", "water20/def2-svp"
 
 
 def run() -> None:
-    _warm_up()
     for part in fitted, choices, gradient, afterwards:
         part()
     if torch.cuda.is_available():
@@ -30,6 +29,7 @@ def run() -> None:
 
 def fitted(cases: Sequence[str] = ("benzene/cc-pvtz", *LARGE)) -> None:
     """The gain in J and K is split at PySCF's own dense algorithm, run with NumPy's BLAS."""
+    _warm_up()
     table = Table(
         "Fitted RHF against density_fit()",
         *("molecule", "functions", "pairs kept", "energy error", "its bound"),
@@ -86,6 +86,7 @@ def _dense_jk(cderi: Any, dm: Any) -> Any:
 def choices(
     cases: Sequence[str] = ("benzene/def2-svp", "water8/def2-svp", "benzene/def2-tzvp"),
 ) -> None:
+    _warm_up()
     table = Table(
         "Exact, screened and fitted RHF: the time, and the MB of integrals",
         *("molecule", "functions", "PySCF", "screened", "density_fit()", "screened and fitted"),
@@ -105,6 +106,7 @@ def choices(
 
 
 def gradient(cases: Sequence[str] = ("c10h22/6-31g", "benzene/def2-svp")) -> None:
+    _warm_up()
     table = Table("The RHF gradient", "molecule", "PySCF", "ours", "gain", "largest difference")
     for case in cases:
         ours = screening.accelerate(scf.RHF(_molecule(case))).run()
@@ -116,6 +118,7 @@ def gradient(cases: Sequence[str] = ("c10h22/6-31g", "benzene/def2-svp")) -> Non
 
 
 def afterwards(cases: Sequence[str] = ("benzene/6-31g", "benzene/6-31g*")) -> None:
+    _warm_up()
     table = Table("RHF and then another method", "molecule", "method", "PySCF", "ours", "gain")
     methods: dict[str, Callable[[Any], Any]] = {
         "MP2": lambda mf: mf.MP2(),
@@ -182,6 +185,7 @@ def _difference(ours: Any, theirs: Any) -> float:
     return error
 
 
+@cache
 def _warm_up() -> None:
     """Load each side's libraries and kernels, on the same number of threads."""
     lib.num_threads(sk.get_num_threads())
